@@ -1,0 +1,144 @@
+import pickle
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from helpers import tissue
+
+from pleo_stage.bracs_ft import PatchClassifier
+from pleo_stage.encoder_table import ENCODERS, find_encoder
+from pleo_stage.encoders import Encoder, save_encoder
+from pleo_stage.files import InputError
+from pleo_stage.settings import FinetuneSettings
+
+PATCHES = np.stack([tissue(224, seed=seed) for seed in range(2)])
+SWIGLU = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU, "mlp_ratio": 5.33334}
+UNI2 = {"depth": 24, "num_heads": 24, "embed_dim": 1536, "reg_tokens": 8, "no_embed_class": True, **SWIGLU}
+
+
+def placeholder_weights(network):
+    """Every weight of a network on the meta device, as views of one number: a tiny file with the real shapes."""
+    return {key: torch.tensor(0.001).expand(value.shape) for key, value in network.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "options", "width", "millions"),
+    [
+        ("uni", "vit_large_patch16_224", {}, 1024, 303),
+        ("uni2-h", "vit_giant_patch14_224", UNI2, 1536, 681),
+        ("h-optimus-0", "vit_giant_patch14_reg4_dinov2", {}, 1536, 1135),
+    ],
+)
+def test_gated_architectures_load_strictly(tmp_path, name, architecture, options, width, millions):
+    with torch.device("meta"):
+        network = timm.create_model(architecture, img_size=224, init_values=1e-5, num_classes=0, **options)
+    weights = placeholder_weights(network)
+    torch.save(weights, path := tmp_path / "pytorch_model.bin")
+    encoder = Encoder(find_encoder(str(path)))
+    assert encoder.spec.source == ENCODERS[name].source and encoder.network.global_pool == "token"
+    assert round(sum(p.numel() for p in encoder.parameters()) / 1e6) == millions
+    assert np.isfinite(features := encoder.encode(PATCHES[:1], "float32")).all() and features.shape == (1, width)
+    torch.save({key: value for key, value in weights.items() if ".ls1." not in key}, path)
+    with pytest.raises(InputError, match="missing: blocks.0.ls1.gamma"):
+        Encoder(find_encoder(f"{name}={path}"))
+
+
+def test_phikon_v2_gives_the_class_token(tmp_path):
+    config = transformers.Dinov2Config(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, patch_size=16)
+    network = transformers.Dinov2Model(config).eval()
+    network.save_pretrained(tmp_path)
+    mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+    with torch.no_grad():
+        expected = network(((torch.tensor(PATCHES[:1]) / 255 - mean) / std).permute(0, 3, 1, 2)).last_hidden_state[:, 0]
+    assert np.allclose(
+        Encoder(find_encoder(f"phikon-v2={tmp_path}")).encode(PATCHES[:1], "float32"), expected, atol=1e-3
+    )
+    config.num_hidden_layers = 25
+    config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="lacks encoder.layer.24"):
+        Encoder(find_encoder(f"phikon-v2={tmp_path}"))
+
+
+def test_ciga_checkpoint_is_unwrapped_and_fed_with_halves(tmp_path):
+    network = torchvision.models.resnet18().eval()
+    torch.save({"state_dict": {f"model.resnet.{k}": v for k, v in network.state_dict().items()}}, tmp_path / "c.ckpt")
+    network.fc = torch.nn.Identity()
+    expected = network(torch.tensor(PATCHES).permute(0, 3, 1, 2) / 127.5 - 1).detach()
+    assert np.allclose(
+        Encoder(find_encoder(str(tmp_path / "c.ckpt"))).frozen("cpu", "float32").encode(PATCHES, "float32"), expected, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "grey"), [("uni", 0.0741), ("phikon-v2", 0.0741), ("h-optimus-0", -0.9688), ("ciga-resnet18", 0.0039)]
+)
+def test_input_statistics(monkeypatch, name, grey):
+    seen = []
+
+    def network(x=None, pixel_values=None):
+        seen.append(pixel_values if x is None else x)
+        return SimpleNamespace(last_hidden_state=torch.zeros(1, 1, 1))
+
+    for loader in ("_load_timm", "_load_transformers"):
+        monkeypatch.setattr(f"pleo_stage.encoders.{loader}", lambda _: network)
+    Encoder(ENCODERS[name])(torch.full((1, 3, 4, 4), 128, dtype=torch.uint8))
+    assert seen[0][0, 0].mean() == pytest.approx(grey, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["resnet50", "dinov2-small"])
+def test_quick_features_keep_a_cosine_of_0_999(name):
+    plain = Encoder(find_encoder(name)).encode(PATCHES, "float32")
+    quick = Encoder(find_encoder(name)).frozen().encode(PATCHES)
+    assert torch.cosine_similarity(torch.tensor(plain), torch.tensor(quick)).min() >= 0.999
+
+
+def test_a_timm_name_and_a_module_prefix_give_timms_own_features(tmp_path):
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    torch.save({f"module.{key}": value for key, value in network.state_dict().items()}, tmp_path / "w.pth")
+    mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
+    expected = network(((torch.tensor(PATCHES) / 255 - mean) / std).permute(0, 3, 1, 2)).detach()
+    for name in ("resnet18.a1_in1k", str(tmp_path / "w.pth")):
+        assert np.allclose(Encoder(find_encoder(name)).frozen("cpu", "float32").encode(PATCHES, "float32"), expected, atol=1e-3)
+
+
+def test_a_gated_model_says_how_to_get_it(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError("403")
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(InputError, match="Ask for access at https://huggingface.co/MahmoodLab/UNI.*uni=/path"):
+        find_encoder("uni")
+    with pytest.raises(InputError, match="Did you mean 'phikon-v2'"):
+        find_encoder("phikon2")
+
+
+def test_a_pickle_is_never_run(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    (tmp_path / "w.pth").write_bytes(pickle.dumps(Touch(), protocol=2))
+    with pytest.raises(InputError, match="more than plain tensors"):
+        find_encoder(str(tmp_path / "w.pth"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_lora_adapts_query_and_value_and_is_saved_merged(tmp_path):
+    model = PatchClassifier(find_encoder("dinov2-small"), "lora", 2, 224, FinetuneSettings()).eval()
+    adapters = [p for name, p in model.named_parameters() if "lora_B" in name and p.requires_grad]
+    before = model.encoder.encode(PATCHES, "float32")
+    for adapter in adapters:
+        torch.nn.init.normal_(adapter, std=0.02)
+    adapted = model.encoder.encode(PATCHES, "float32")
+    model.merge()
+    save_encoder(model.encoder, tmp_path, "mine")
+    assert len(adapters) == 2 * 12 and not np.allclose(before, adapted, atol=0.01)
+    assert np.allclose(Encoder(find_encoder(str(tmp_path))).encode(PATCHES, "float32"), adapted, atol=1e-3)
+    with pytest.raises(InputError, match="no attention layers"):
+        PatchClassifier(find_encoder("resnet18"), "lora", 2, 224, FinetuneSettings())
