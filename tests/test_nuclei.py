@@ -1,0 +1,239 @@
+import json
+
+import cv2
+import numpy as np
+import pandas as pd
+import pytest
+import shapely
+import tifffile
+import torch
+from helpers import cli, read_text_table, write_bounded, write_qupath, write_tiff
+from PIL import Image
+from scipy.spatial import KDTree
+
+from pleo_stage import segmentation
+from pleo_stage.compact import CompactNet
+from pleo_stage.compute import save_weights
+from pleo_stage.demo_tissue import Plan, make_scene, paint, write_slide
+from pleo_stage.files import InputError
+from pleo_stage.marks import ellipse
+from pleo_stage.nuclei_command import nuclei
+from pleo_stage.nuclei_files import read_nuclei
+from pleo_stage.public import read_m2c, read_masks
+from pleo_stage.segmentation import segment_slides
+from pleo_stage.segmentation_scores import paired_dots, panoptic_quality
+from pleo_stage.segmenters import find_segmenter, load_segmenter
+from pleo_stage.settings import NucleiSettings, StudySettings, load_settings
+from pleo_stage.slides import find_slides
+from pleo_stage.stitch import stitch_image
+
+RNG = np.random.default_rng(0)
+SCENE = make_scene(RNG, Plan((240, 240), nest_um=70, lymphocytes=0.15))
+RGB = paint(RNG, SCENE, 0.25)[0]
+MARKED = SCENE.nuclei.sample(frac=1, random_state=0).groupby("kind").head(12)
+
+
+def marks_of(rows, move=lambda x, y: (x, y)):
+    return [(n.kind, ellipse(*move(n.x_um * 4, n.y_um * 4), 16, 13)) for n in rows.itertuples()]
+
+
+def segmented(path, mpp=None, **settings):
+    found = segment_slides(
+        find_slides([path], mpp), {}, path.parent / ".work", NucleiSettings(**settings), StudySettings()
+    )
+    return found.nuclei(path.stem)
+
+
+@pytest.fixture
+def slide(tmp_path):
+    write_slide(tmp_path / "slides/a.svs", RGB, 0.25)
+    return tmp_path / "slides/a.svs"
+
+
+@pytest.mark.parametrize(("mpp", "patch_px"), [(0.092, 512), (0.25, 256), (0.25, 2048), (0.2527, 300), (0.499, 512)])
+def test_a_disc_in_the_far_corner_is_in_place_at_any_scale(tmp_path, mpp, patch_px):
+    y, x = (np.mgrid[: round(150 / mpp), : round(150 / mpp)] + 0.5) * mpp
+    cover = (0.5 + (4.5 - np.hypot(x - 138.3, y - 133.6)) / mpp).clip(0, 1)[..., None]
+    rgb = cover * [80, 50, 130] + (1 - cover) * [230, 180, 210]
+    (found,) = segmented(write_tiff(tmp_path / "a.tif", rgb, mpp=mpp), patch_px=patch_px).table.itertuples()
+    assert np.hypot(found.x * mpp - 138.3, found.y * mpp - 133.6) < 0.15
+    assert found.area_um2 == pytest.approx(np.pi * 4.5**2, rel=0.15)
+
+
+def test_an_interrupted_slide_resumes_to_the_same_nuclei(slide, tmp_path, monkeypatch):
+    whole = segmented(slide, patch_px=200, stride_px=168)
+    expected, descriptors, write_row, rows = whole.table, whole.descriptors, segmentation._write_row, []
+
+    def interrupted(folder, row, *args):
+        rows.append(row)
+        if rows.count(3) == 1 and row == 3:
+            raise KeyboardInterrupt
+        write_row(folder, row, *args)
+
+    monkeypatch.setattr(segmentation, "_write_row", interrupted)
+    slide.touch()
+    with pytest.raises(KeyboardInterrupt):
+        segmented(slide, patch_px=200, stride_px=168)
+    resumed = segmented(slide, patch_px=200, stride_px=168)
+    assert (
+        rows == [0, 1, 2, 3, 3, 4, 5]
+        and resumed.table.equals(expected)
+        and np.array_equal(resumed.descriptors, descriptors)
+    )
+
+
+def test_marks_train_a_classifier_that_can_be_reused(slide, tmp_path):
+    write_bounded(tmp_path / "slides/b.scn", RGB, 0.25, (1000, 2000))
+    rare = [("<b>=rare</b>", ellipse(*SCENE.nuclei.drop(MARKED.index).iloc[40][["x_um", "y_um"]] * 4, 9, 9))]
+    write_qupath(tmp_path / "marks/b.geojson", marks_of(MARKED) + rare)
+    nuclei([slide.parent], out := tmp_path / "out", marks=tmp_path / "marks", masks=True)
+    a, b = (read_nuclei(out / f"{name}.nuclei.parquet") for name in "ab")
+    assert set(a.label_source) == {"classifier"} and (b.label_source == "mark").sum() >= 35
+    rows, found = paired_dots(SCENE.nuclei[["x_um", "y_um"]], a[["x", "y"]] / 4)
+    assert (a.label.to_numpy()[found] == SCENE.nuclei.kind.to_numpy()[rows]).mean() > 0.85
+    labels, features = tifffile.imread(out / "b.labels.tif"), json.loads((out / "b.geojson").read_text())["features"]
+    assert (labels[b.y.astype(int), b.x.astype(int)].astype(str) == b.nucleus_id).mean() > 0.99 and b.y.min() > 2000
+    shapes = np.array([shapely.geometry.shape(f["geometry"]) for f in features])
+    assert shapely.is_valid(shapes).all()
+    assert np.allclose(shapely.get_coordinates(shapely.centroid(shapes)) + (1000, 2000), b[["x", "y"]], atol=0.01)
+    assert features[0]["properties"].keys() == {"objectType", "name", "classification", "measurements"}
+    assert len(read_text_table(out / "marks.csv")) == 37 and "<b>=rare" not in (out / "report.html").read_text()
+    assert len(json.loads((out / "mark_next/a.geojson").read_text())["features"]) == 30
+    assert nuclei([slide], tmp_path / "again", classifier=out / "classifier").table("a").label.equals(a.label)
+
+
+def test_a_region_limits_the_work_and_gets_its_own_score(slide, tmp_path):
+    region = shapely.Polygon([(100, 100), (900, 100), (100, 900)])
+    result = nuclei([slide], tmp_path / "out", marks=write_qupath(tmp_path / "m.geojson", [("ROI", region)]))
+    table, everywhere = result.table("a"), segmented(slide).table
+    assert shapely.contains_xy(region, table.x, table.y).all() and set(table.label_source) == {"shipped"}
+    assert abs(len(table) - shapely.contains_xy(region, everywhere.x, everywhere.y).sum()) <= 3
+    assert result.scores("pleomorphism_regions").label.tolist() == ["ROI"]
+
+
+def test_one_class_teaches_nothing(slide, tmp_path):
+    marks = write_qupath(tmp_path / "m.geojson", marks_of(MARKED[MARKED.kind == "tumour"]))
+    table = nuclei([slide], tmp_path / "out", marks=marks).table("a")
+    assert (
+        set(table.label) == {"tumour", "unknown"}
+        and "mark a second class" in (tmp_path / "out/report.html").read_text()
+    )
+
+
+@pytest.mark.parametrize("move", [lambda x, y: (x + 5000, y), lambda x, y: (x / 2, y / 2), lambda x, y: (y, x)])
+def test_misplaced_marks_fail_their_slide(slide, tmp_path, move):
+    status = nuclei(
+        [slide], tmp_path / "out", marks=write_qupath(tmp_path / "m.geojson", marks_of(MARKED, move))
+    ).found.status
+    assert status.status["a"] == "failed" and "shifted or scaled" in status.reason["a"]
+    assert not (tmp_path / "out/a.nuclei.parquet").exists()
+
+
+def test_blank_coarse_and_sparse_slides_are_explained(tmp_path):
+    (folder := tmp_path / "slides").mkdir()
+    write_tiff(folder / "glass.tif", np.full((300, 300, 3), 243), mpp=0.25)
+    write_tiff(folder / "black.tif", np.zeros((300, 300, 3)), mpp=0.25)
+    write_tiff(folder / "coarse.tif", RGB, mpp=2.0)
+    write_tiff(folder / "few.tif", RGB[:150, :150], mpp=0.25)
+    cli("nuclei", folder, "-o", out := tmp_path / "out", "--masks", status=1)
+    status, scores = (read_text_table(out / f"{name}.csv").set_index("slide_id") for name in ("slides", "pleomorphism"))
+    assert status.status.to_dict() == {"black": "empty", "coarse": "failed", "few": "ok", "glass": "empty"}
+    assert (
+        list(scores.columns[:2]) == ["score", "grade"]
+        and set(scores.score) == {""}
+        and "needs 20" in scores.reason["few"]
+    )
+    empty, few = (read_nuclei(out / f"{name}.nuclei.parquet") for name in ("glass", "few"))
+    assert empty.empty and empty.dtypes.equals(few.dtypes) and not tifffile.imread(out / "glass.labels.tif").any()
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "compact"])
+def test_the_papers_spreading_runs_on_crops(slide, tmp_path, backbone):
+    chosen = {"study": {"recipe": "paper"}, "nuclei": {"segmenter": "compact"}}
+    settings = load_settings(**chosen, spread={"backbones": backbone, "epochs": 2, "folds": 2})
+    result = nuclei([slide], tmp_path / "out", settings, marks=write_qupath(tmp_path / "m.geojson", marks_of(MARKED)))
+    table, card = result.table("a"), json.loads((tmp_path / "out/classifier/classifier.json").read_text())
+    assert card["unknown_below"] == 0.6 and card["crop_px"] / 4 > table.major_axis_um.max()
+    assert ((table.label == "unknown") == (table.confidence < 0.6)).all()
+
+
+def test_own_compact_weights_are_used(slide, tmp_path):
+    network = CompactNet()
+    torch.nn.init.constant_(network.head[0].bias, -50)
+    save_weights(network.state_dict(), tmp_path / "blind.safetensors")
+    assert segmented(slide, segmenter=str(tmp_path / "blind.safetensors")).table.empty
+
+
+def test_cellpose_sam_on_its_real_architecture(tmp_path, monkeypatch):
+    from cellpose import models, vit
+
+    with torch.device("meta"):
+        shapes = vit.CPSAM().state_dict()
+    weights = {key: torch.tensor(0.001).expand(value.shape) for key, value in shapes.items()}
+    torch.save(weights, path := tmp_path / "cpsam")
+    spec, seen, run_net = find_segmenter(NucleiSettings(segmenter=str(path))), [], models.run_net
+    monkeypatch.setattr(
+        models, "run_net", lambda net, x, **options: seen.append(x.copy()) or run_net(net, x, **options)
+    )
+    segment, bare = load_segmenter(spec, "cpu", lambda: RGB), np.full((240, 240, 3), 244, np.uint8)
+    bare[:40, :40] = RGB[:40, :40]
+    found = [segment(patch).labels for patch in (RGB[:240, :240], bare)]
+    assert spec.kind == "cellpose-sam" and found[0].shape == (240, 240) and found[0].dtype == np.int32
+    assert np.array_equal(seen[0][0, :40, :40], seen[1][0, :40, :40])  # a nucleus looks the same in either patch
+    with pytest.raises(InputError, match="neither a segmenter nor a file"):
+        find_segmenter(NucleiSettings(segmenter=f"cellpose-sam={path}x"))
+    torch.save({key: value for key, value in weights.items() if "blocks.23." not in key}, path)
+    with pytest.raises(InputError, match="would stay random"):
+        load_segmenter(find_segmenter(NucleiSettings(segmenter=str(path))), "cpu", lambda: RGB)
+
+
+def test_real_images_with_ellipses_from_their_dots(data, tmp_path):
+    rng, examples = (
+        np.random.default_rng(0),
+        [e for e in read_m2c(data / "brca_m2c") if len(set(e.dot_classes)) == 3][::9],
+    )
+    for example in examples[:-1]:
+        chosen = (
+            pd.Series(example.dot_classes)
+            .sample(frac=1, random_state=0)
+            .groupby(lambda i, e=example: e.dot_classes[i])
+            .head(12)
+        )
+        drawn = [
+            (name, ellipse(*example.dots_px[i] + rng.normal(0, 1.5, 2), *rng.uniform(6, 12, 2)))
+            for i, name in chosen.items()
+        ]
+        write_qupath(tmp_path / f"marks/{example.name}.geojson", drawn)
+    images = [next((data / "brca_m2c/images").glob(f"{example.name}.*")) for example in examples]
+    cli("nuclei", *images, "-o", tmp_path / "out", "--mpp", 0.5, "--marks", tmp_path / "marks")
+    table, unmarked = read_nuclei(tmp_path / f"out/{examples[-1].name}.nuclei.parquet"), examples[-1]
+    dots, rows = paired_dots(unmarked.dots_px / 2, table[["x", "y"]] / 2)
+    assert (
+        len(dots) > 0.7 * len(unmarked.dots_px)
+        and (table.label.to_numpy()[rows] == unmarked.dot_classes[dots]).mean() > 0.6
+    )
+    assert (read_text_table(tmp_path / "out/marks.csv").status == "matched").mean() > 0.8
+
+
+def test_tiling_costs_the_real_segmenter_almost_nothing(data):
+    segment = load_segmenter(find_segmenter(NucleiSettings()), "cpu", lambda: RGB)
+    scores = np.array(
+        [
+            [
+                panoptic_quality(e.labels, stitch_image(e.rgb, lambda p: segment(p).labels, *grid))
+                for grid in [(1024, 896), (512, 384)]
+            ]
+            for e in read_masks(data / "monuseg")
+        ]
+    ).mean(0)
+    assert scores[0] > 0.55 and abs(scores[0] - scores[1]) < 0.005
+
+
+def test_real_nuclei_measure_alike_at_40x_and_20x(data, tmp_path):
+    rgb = read_masks(data / "monuseg")[4].rgb
+    Image.fromarray(rgb).save(tmp_path / "fine.png")
+    Image.fromarray(cv2.resize(rgb, (500, 500), interpolation=cv2.INTER_AREA)).save(tmp_path / "coarse.png")
+    fine, coarse = segmented(tmp_path / "fine.png", 0.25), segmented(tmp_path / "coarse.png", 0.5)
+    away_um, rows = KDTree(coarse.tree.data).query(fine.tree.data)
+    a, b = fine.table[away_um < 0.5].iloc[:, 2:], coarse.table.iloc[rows[away_um < 0.5], 2:]
+    assert len(a) > 0.85 * len(fine.table) and (abs(a.mean() - b.mean()) < 0.2 * a.std()).all()
