@@ -88,7 +88,10 @@ def for_each_slide(
     if todo and not spread:
         prepare()
     results = _on_dask(task, todo, study) if spread else ((file, _attempt(task, file)) for file in todo)
-    rows |= {file.slide_id: row for file, row in tqdm(results, title, len(todo), unit="slide", delay=1)}
+    rows |= {
+        file.slide_id: row
+        for file, row in tqdm(results, title, len(todo), unit="slide", delay=1, disable=len(todo) < 2)
+    }
     records = [{"slide_id": name, "reason": ""} | (row or {}) for name, row in rows.items()]
     status = pd.DataFrame(records or {"slide_id": [], "status": [], "reason": []})
     for row in status[status.status != "ok"].itertuples():

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['app', 'Slides', 'Out', 'Recipe', 'Device', 'Seed', 'Workers', 'Scheduler', 'SettingsFile', 'Mpp', 'SlideMpp',
-           'Columns', 'Labels', 'demo', 'init', 'run', 'features', 'cohort', 'evaluate', 'train', 'predict', 'nuclei',
-           'main']
+           'MovedEncoder', 'Columns', 'Labels', 'demo', 'init', 'run', 'features', 'cohort', 'evaluate', 'train',
+           'predict', 'nuclei', 'case', 'public', 'main']
 
 # %% ../nbs/lib/cli.ipynb #8ef8f470
 import sys
@@ -33,6 +33,7 @@ Scheduler = Annotated[str | None, Option(help="Address of a Dask scheduler, to w
 SettingsFile = Annotated[Path | None, Option("--settings", help="A settings.ini to take other values from.")]
 Mpp = Annotated[float | None, Option(help="Scale of the input files in um/px; overrides what they say.")]
 SlideMpp = Annotated[list[str] | None, Option(metavar="ID=MPP", help="Scale of one slide. Repeat for more.")]
+MovedEncoder = Annotated[str | None, Option(help="Where the model's encoder is, if it has moved.")]
 Columns = Annotated[list[str] | None, Option("--column", metavar="OURS=YOURS", help="Your table's name for a column.")]
 
 
@@ -201,7 +202,7 @@ def predict(
     inputs: Annotated[list[Path], Argument(help="Slides or feature files, or folders of them.")],
     out: Out,
     labels: Annotated[Path | None, Labels] = None,
-    encoder: Annotated[str | None, Option(help="Where the model's encoder is, if it has moved.")] = None,
+    encoder: MovedEncoder = None,
     mpp: Mpp = None,
     column: Columns = None,
     device: Device = None,
@@ -247,6 +248,39 @@ def nuclei(
         ).found.status,
         out,
     )
+
+# %% ../nbs/lib/cli.ipynb #e5ae0edb
+@app.command()
+def case(
+    model: Annotated[Path, Argument(help="A folder that train wrote.")],
+    slides: Annotated[list[Path], Argument(help="One patient's slides, or a folder of them.")],
+    out: Out,
+    zoom_mm2: Annotated[float | None, Option(help="Area in which to measure nuclei; 4 by default.")] = None,
+    encoder: MovedEncoder = None,
+    mpp: Mpp = None,
+    recipe: Recipe = None,
+    device: Device = None,
+    workers: Workers = None,
+    settings: SettingsFile = None,
+) -> None:
+    "Stage one patient, and measure the nuclei where the model looked: report.html and case.json."
+    from pleo_stage import case_command
+
+    result = case_command.case(model, slides, out, _settings(locals(), case={"zoom_mm2": zoom_mm2}), mpp, encoder)
+    print(f"See {out / 'report.html'}.")
+    raise typer.Exit(any(slide["status"] == "failed" for slide in result["slides"]))
+
+
+@app.command()
+def public(
+    data: Annotated[Path, Argument(help="The folder of public data sets; see docs/results.md.")],
+    out: Out,
+    only: Annotated[list[str] | None, Option(help="Only this part, such as segmentation. Repeat for more.")] = None,
+) -> None:
+    "Rebuild the results on public data: tables and plots, without tissue images."
+    from pleo_stage.public_results import rebuild
+
+    rebuild(data, out, only or [])
 
 # %% ../nbs/lib/cli.ipynb #a9bd7b79
 def main() -> None:

@@ -17,7 +17,7 @@ from .settings import Settings
 from .tables import write_csv
 
 # %% auto #0
-__all__ = ['DEFAULTS', 'features', 'cohort', 'train', 'predict', 'feature_files', 'evaluate']
+__all__ = ['DEFAULTS', 'features', 'cohort', 'train', 'predict', 'evaluate']
 
 # %% ../nbs/lib/commands.ipynb #4e990c04
 DEFAULTS = Settings()
@@ -96,41 +96,24 @@ def predict(
 ) -> tuple[pd.DataFrame, bool]:
     "Write `predictions.csv` in `out`. Returns it, and whether every slide could be read."
     from pleo_stage import stage_model
+    from pleo_stage.extract import features_like
+    from pleo_stage.features import find_features
+    from pleo_stage.slides import find_slides
 
     loaded = stage_model.StageModel.load(model)
     patients = read_cohort(labels, columns, target=loaded.settings.target) if labels else None
-    files, all_read = feature_files(loaded.identity, list(inputs), out, settings, mpp, encoder)
+    given = list(inputs)
+    files = find_features(given, out)
+    slides = [slide for slide in find_slides(given, mpp, out=out, required=False) if slide.slide_id not in files]
+    if not files and not slides:
+        raise InputError(f"There are no slides or feature files in {some(given)}. Check the path.")
+    all_read = True
+    if slides:
+        made, status = features_like(loaded.identity, slides, out / "features", settings.study, encoder)
+        files, all_read = files | made, not (status.status == "failed").any()
     table = stage_model.predict(loaded, files, patients)
     write_csv(table, _not_onto(labels or model, out / "predictions.csv"))
     return table, all_read
-
-
-def feature_files(
-    identity: dict, inputs: list[Path], out: Path, settings: Settings, mpp: float | None, encoder: str | None
-) -> tuple[dict[str, Path], bool]:
-    "The feature files among `inputs`, with those made from the other slides, and whether every slide could be read."
-    from pleo_stage.extract import Extractor, extract_features
-    from pleo_stage.features import find_features, require_same
-    from pleo_stage.slides import find_slides
-
-    files = find_features(inputs, out)
-    slides = [slide for slide in find_slides(inputs, mpp, out=out, required=False) if slide.slide_id not in files]
-    if not slides:
-        if not files:
-            raise InputError(f"There are no slides or feature files in {some(inputs)}. Check the path.")
-        return files, True
-    if "location" not in identity:
-        raise InputError(
-            f"The model was trained on another tool's features, so it cannot read {slides[0].path}. "
-            "Give it such features."
-        )
-    extractor = Extractor.like(identity, encoder)
-    require_same(
-        extractor.identity | {"width": identity["width"]}, identity, extractor.settings.encoder, "the model's encoder"
-    )
-    status = extract_features(slides, out / "features", extractor, settings.study)
-    made = {name: out / "features" / f"{name}.h5" for name in status.slide_id[status.status == "ok"]}
-    return files | made, not (status.status == "failed").any()
 
 # %% ../nbs/lib/commands.ipynb #41e8ad0e
 def evaluate(

@@ -22,7 +22,7 @@ from .files import atomic
 from .public import Example
 
 # %% auto #0
-__all__ = ['Lesson', 'from_outlines', 'from_dots', 'restain', 'draw_crop', 'compact_loss', 'train_compact']
+__all__ = ['Lesson', 'from_outlines', 'from_dots', 'restain', 'rescan', 'draw_crop', 'compact_loss', 'train_compact']
 
 # %% ../nbs/lib/compact_training.ipynb #a7a85830
 @dataclass
@@ -68,11 +68,15 @@ _DYES = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], d
 
 
 def restain(rgb: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    "The same tissue as another laboratory and scanner might show it."
+    "The same tissue as another laboratory might stain it, from 0 to 1."
     strength = np.exp(rng.normal(0, [0.3, 0.35, 0.2]))[:, None]
     mixing = np.linalg.inv(_DYES) @ (strength * (_DYES + rng.normal(0, 0.07, (3, 3))))
     density = -np.log((rgb.astype("f4") + 1) / 256) @ mixing.astype("f4") + rng.normal(0, 0.03, 3).astype("f4")
-    image = np.exp(-density.clip(0) * np.float32(np.exp(rng.normal(0, 0.12))))
+    return np.exp(-density.clip(0) * np.float32(np.exp(rng.normal(0, 0.12))))
+
+
+def rescan(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    "An image from 0 to 1 as another scanner might show it, in 8 bits."
     image = image.mean() + (image - image.mean()) * np.float32(np.exp(rng.normal(0, 0.18)))
     if rng.random() < 0.5:  # blur or sharpen
         image += np.float32(rng.choice([1, 1, -0.7])) * (cv2.GaussianBlur(image, (0, 0), rng.uniform(0.4, 1.2)) - image)
@@ -111,7 +115,7 @@ def draw_crop(lesson: Lesson, size_px: int, rng: np.random.Generator) -> tuple[n
     kinds = np.full(small, -1) if lesson.example.kinds is None else warp(lesson.example.kinds)[::2, ::2]
     coverage = cv2.resize((fine > 0).astype("f4"), small, interpolation=cv2.INTER_AREA)
     targets = np.dstack([coverage, offsets / OFFSET_UNIT_PX, near, labels.clip(max=1), kinds]).astype("f4")
-    return restain(cv2.resize(rgb, small, interpolation=cv2.INTER_AREA), rng), targets
+    return rescan(restain(cv2.resize(rgb, small, interpolation=cv2.INTER_AREA), rng), rng), targets
 
 # %% ../nbs/lib/compact_training.ipynb #a594f294
 def compact_loss(network: CompactNet, rgb: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from .settings import MilSettings
+
 # %% auto #0
-__all__ = ['call_stage', 'top_f1_table', 'prevalence_thresholds', 'fit_calibration', 'Decision']
+__all__ = ['call_stage', 'top_f1_table', 'at_least', 'prevalence_thresholds', 'fit_calibration', 'Decision']
 
 # %% ../nbs/lib/decisions.ipynb #369f52cc
 def call_stage(p: np.ndarray, thresholds: np.ndarray | tuple[float, ...]) -> np.ndarray:
@@ -32,18 +34,19 @@ def top_f1_table(truth: np.ndarray, p: np.ndarray, folds: np.ndarray) -> pd.Data
             points = pd.DataFrame({"threshold": [*cut, np.nan], "precision": precision, "recall": recall})
             points.insert(1, "f1", 2 * points.precision * points.recall / (points.precision + points.recall))
             best.append(points[(points.f1 > points.f1.quantile(0.95)) | (points.f1 == points.f1.max())])
-        pooled = pd.concat(best)
+        pooled = pd.concat(best) if best else pd.DataFrame(columns=["threshold"], dtype=float)
         rows.append(pd.concat([pooled.mean(), (pooled.std(ddof=0) / np.sqrt(len(pooled))).add_suffix("_se")]))
     return pd.DataFrame(rows)
 
-# %% ../nbs/lib/decisions.ipynb #e83b715f
+# %% ../nbs/lib/decisions.ipynb #e1119070
+def at_least(p: np.ndarray) -> np.ndarray:
+    "The probability of each stage or a higher one."
+    return p[:, ::-1].cumsum(1)[:, ::-1]
+
+
 def prevalence_thresholds(truth: np.ndarray, p: np.ndarray) -> np.ndarray:
-    "Thresholds under which `call_stage` calls each class as often as it is true."
-    thresholds, left = np.zeros(p.shape[1]), np.ones(len(p), bool)
-    for c in range(p.shape[1] - 1, 0, -1):
-        thresholds[c] = np.quantile(p[left, c], max(0, 1 - (truth == c).sum() / left.sum()))
-        left &= p[:, c] <= thresholds[c]
-    return thresholds
+    "Thresholds on `at_least(p)` under which each class is called about as often as it is true."
+    return np.array([0, *(np.quantile(at_least(p)[:, c], np.mean(truth < c)) for c in range(1, p.shape[1]))])
 
 # %% ../nbs/lib/decisions.ipynb #ed5525ca
 def _scaled(p: np.ndarray, sharpness: float, shift: np.ndarray | tuple[float, ...]) -> np.ndarray:
@@ -71,22 +74,25 @@ class Decision:
     shift: tuple[float, ...]
     thresholds: tuple[float, ...]
     review_band: float
+    cumulative: bool = False  # whether the thresholds are on `at_least`
 
     @classmethod
-    def fit(
-        cls, truth: np.ndarray, raw: np.ndarray, folds: np.ndarray, calibrate: bool, method: str, review_band: float
-    ) -> Decision:
-        "Fit to out-of-fold probabilities. `method` is `prevalence` or `top_f1`."
-        sharpness, shift = fit_calibration(truth, raw) if calibrate else (1.0, (0.0,) * raw.shape[1])
-        p = _scaled(raw, sharpness, shift)
-        cuts = (
-            top_f1_table(truth, p, folds).threshold.round(3) if method == "top_f1" else prevalence_thresholds(truth, p)
+    def fit(cls, truth: np.ndarray, raw: np.ndarray, folds: np.ndarray, settings: MilSettings) -> Decision:
+        "Fit to out-of-fold probabilities."
+        sharpness, shift = fit_calibration(truth, raw) if settings.calibrate else (1.0, (0.0,) * raw.shape[1])
+        p, cumulative = (
+            _scaled(raw, sharpness, shift),
+            settings.thresholds == "prevalence" and settings.target == "stage",
         )
-        return cls(sharpness, shift, tuple(cuts.tolist()), review_band)
+        if settings.thresholds == "top_f1":
+            cuts = top_f1_table(truth, p, folds).threshold.round(3).reindex(range(p.shape[1])).fillna(1)
+        else:
+            cuts = prevalence_thresholds(truth, p) if cumulative else np.ones(p.shape[1])
+        return cls(sharpness, shift, tuple(cuts.tolist()), settings.review_band, cumulative)
 
     def __call__(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "The probabilities, the class numbers, and which of them to review."
-        p = _scaled(raw, self.sharpness, self.shift)
-        called, nudges = call_stage(p, self.thresholds), self.review_band * np.eye(p.shape[1])
-        others = [call_stage(p, np.add(self.thresholds, nudge)) for nudge in (*nudges, *-nudges)]
+        p, nudges = _scaled(raw, self.sharpness, self.shift), self.review_band * np.eye(raw.shape[1])
+        nudged = [p, *(p + nudge for nudge in (*nudges, *-nudges))]
+        called, *others = (call_stage(at_least(q) if self.cumulative else q, self.thresholds) for q in nudged)
         return p, called, (np.array(others) != called).any(0)

@@ -48,12 +48,16 @@ _TNM = ([("1c", "0"), ("1b", "0")], [("2", "0"), ("1c", "1"), ("2", "1")], [("2"
 
 
 def write_semmelweis(folder: Path) -> None:
-    "Slides at 3.84 um/px, one with pen on it, and `clinical.xlsx`."
+    "Slides at 3.84 um/px, four of them with pen and four at 20x, and `clinical.xlsx`."
     rng, rows = np.random.default_rng(1), []
     for number, stage in enumerate(tqdm(_stages(rng, 26, 34, 20), "Generating semmelweis"), start=1):
         plan, (t, n) = stage_plan(rng, stage), rng.choice(_TNM[stage])
         names = [f"{number}.1", f"{number}.2"] if number % 10 == 0 else [str(number)]
         for name in names:
+            if number % 20 == 15:
+                fine = _scan(rng, replace(plan, size_um=(1792, 1792)), 0.48)
+                write_slide(folder / "slides" / f"{name}.tif", fine, 0.48, (1, 4, 8, 32))
+                continue
             rgb = _scan(rng, plan, 3.84)
             if number % 20 == 3:
                 cv2.ellipse(rgb, (0, 0), (260, 190), 0, 0, 90, (30, 130, 90), 60)
@@ -174,6 +178,8 @@ def nucleus_class(nuclei: pd.DataFrame) -> np.ndarray:
     named = {
         "Lymphocyte": n.kind == "lymphocyte",
         "Stromal cell": n.kind == "stromal",
+        "Mitosis": n.mitosis,
+        "Multinucleated cell": n.multinucleated,
         "Large irregular nucleus": n.large & n.irregular,
         "Large nucleus": n.large,
         "Hyperchromatic nucleus": n.hyperchromatic,

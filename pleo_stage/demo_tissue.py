@@ -50,7 +50,15 @@ class Scene:
     nuclei: pd.DataFrame
 
 # %% ../nbs/lib/demo_tissue.ipynb #d11ca30c
-ATTRIBUTES = ("large", "irregular", "hyperchromatic", "vesicular", "large_nucleolus", "multiple_nucleoli")
+ATTRIBUTES = (
+    "large",
+    "irregular",
+    "hyperchromatic",
+    "vesicular",
+    "large_nucleolus",
+    "multiple_nucleoli",
+    "multinucleated",
+)
 
 
 def _nuclei(rng: np.random.Generator, plan: Plan, tissue: np.ndarray, tumour: np.ndarray) -> pd.DataFrame:
@@ -70,13 +78,15 @@ def _nuclei(rng: np.random.Generator, plan: Plan, tissue: np.ndarray, tumour: np
     for name in ATTRIBUTES:
         table[name] = is_tumour & (rng.random(n) < 0.25 * plan.atypia)
     table["vesicular"] &= ~table.hyperchromatic
-    radius_um = np.where(is_tumour, 3.0 + 1.1 * plan.atypia, 2.5) * np.where(table.large, 1.5, 1)
+    table["multinucleated"] &= rng.random(n) < 0.2
+    table["mitosis"] = is_tumour & ~table[list(ATTRIBUTES)].any(axis=1) & (rng.random(n) < 0.08 * plan.atypia)
+    radius_um = np.where(is_tumour, 3.0 + 1.1 * plan.atypia, 2.5) * np.where(table.large | table.multinucleated, 1.5, 1)
     table["radius_um"] = radius_um * np.exp(rng.normal(0, 0.06 + 0.07 * plan.atypia * is_tumour, n))
     table["elongation"] = np.where(
         is_tumour | is_lymph, 1.05 + 0.35 * is_tumour * rng.random(n), rng.uniform(2, 3.4, n)
     )
     table["angle"] = np.where(is_tumour, rng.uniform(0, np.pi, n), rng.normal(0, 0.3, n))
-    darkness = np.select([is_lymph, table.hyperchromatic, table.vesicular], [1.65, 1.5, 0.5], 0.9)
+    darkness = np.select([is_lymph, table.mitosis, table.hyperchromatic, table.vesicular], [1.65, 2.3, 1.5, 0.5], 0.9)
     table["darkness"] = darkness * np.exp(rng.normal(0, 0.11, n))
     return table
 
@@ -105,6 +115,7 @@ def _draw_nuclei(
     turn = np.linspace(0, 2 * np.pi, 28, endpoint=False)
     for number, n in enumerate(nuclei.itertuples(), start=1):
         bumps = sum(np.cos(k * turn + rng.uniform(0, 7)) for k in (3, 4, 5)) * (0.085 if n.irregular else 0.015)
+        bumps += 0.25 * n.multinucleated * np.cos(2 * turn) + 0.22 * n.mitosis * rng.normal(size=len(turn))
         ring = (np.cos(turn) * n.elongation**0.5 + 1j * np.sin(turn) / n.elongation**0.5) * (1 + bumps)
         ring = (complex(n.x_um, n.y_um) + ring * n.radius_um * np.exp(1j * n.angle)) / mpp - (0.5 + 0.5j)
         points = [(np.column_stack([ring.real, ring.imag]) * 16).astype(np.int32)]

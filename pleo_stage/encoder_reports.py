@@ -87,6 +87,11 @@ def show_finetuning(report: Report, patch_set: Path, candidates: dict[str, Path]
         "patients its "
         f"macro F1 is {interval(metrics[best].iloc[3])} and its ROC AUC {interval(metrics[best].iloc[0])}.", "lead",
     )  # fmt: skip
+    report.summary["headline"] = f"F1 {metrics[best].value[3]:.3f}"
+    if classes == BRACS_CLASSES and "slide_id" in table and table.slide_id.str.startswith("BRACS_").all():
+        report.beside_paper(
+            "On BRACS the paper's macro F1 was 0.433 for fine-tuned UNI, 0.389 for frozen UNI and 0.351 for ResNet-50."
+        )
     caption = (
         "Left: test metrics with 95% intervals, from resampling patches. Right: the validation loss; "
         "its lowest point is kept."

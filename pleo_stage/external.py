@@ -77,9 +77,8 @@ def recalibrate(scored: Scored, patients: int, settings: MilSettings, seed: int)
     tuning, rest = train_test_split(
         np.arange(len(scored.truth)), train_size=patients, stratify=scored.truth, random_state=seed
     )
-    decision = Decision.fit(
-        scored.truth[tuning], scored.p[tuning], np.zeros(patients), True, "prevalence", settings.review_band
-    )
+    local = MilSettings(target=scored.target, review_band=settings.review_band)
+    decision = Decision.fit(scored.truth[tuning], scored.p[tuning], np.zeros(patients), local)
     p, called, review = decision(scored.p[rest])
     before = scored.table.iloc[rest]
     after = before.assign(

@@ -9,11 +9,13 @@ import pandas as pd
 
 from .external import by_group, recalibrate
 from .external_steps import External
+from .palette import colours_for
 from .plots import panels, scatter_by, styled
 from .predictions import Scored, read_card
 from .report import Report, interval
 from .settings import Settings
 from .stage_reports import describe_model, show_account, show_scores, side_by_side
+from .viewers import MAP_HELP, map_viewer
 
 # %% auto #0
 __all__ = ['encoder_note', 'show_external']
@@ -46,6 +48,11 @@ def _show_qc(report: Report, result: External, labels: pd.Series) -> None:
     scatter_by(by_cluster, xy, slides.cluster.astype(str).replace("-1", "none"), "t-SNE", "By cluster")
     scatter_by(by_label, xy, labels[slides.patient_id], "t-SNE", f"By {labels.name}")
     report.figure(figure, "slide_map", "Each point is a slide's mean feature.")
+    clusters, names = slides.cluster.astype(str).replace("-1", "none"), slides.slide_id
+    report.viewer(
+        map_viewer(xy, clusters, colours_for(clusters), names, slides.pop("picture"), "t-SNE"),
+        f"The same map. {MAP_HELP}",
+    )
     pictures = [
         (
             path.read_bytes(),
@@ -85,6 +92,10 @@ def show_external(report: Report, result: External, settings: Settings) -> None:
     show_scores(
         report, scored, settings.study, f"patients, with the model and thresholds of {result.model.name} frozen,"
     )
+    if scored.target == "stage" and table.patient_id.str.startswith("TCGA-").all():
+        report.beside_paper("On 678 TCGA-BRCA patients the paper's ROC AUC was 0.632 and its accuracy 0.445.")
+    elif scored.target == "stage" and cohort.path.is_dir():
+        report.beside_paper("On 574 Nightingale patients the paper's ROC AUC was 0.672 and its accuracy 0.347.")
     report.text(encoder_note(card["features"], table.patient_id))
     for column in ("site", "specimen"):
         if column in cohort.patients and len(found := by_group(scored, cohort.column(column), settings.study)):

@@ -21,14 +21,13 @@ from .projection import project, standardised
 from .slides import Slide
 from .stage_steps import CohortFeatures, features_step, model_step
 from .study import Study
-from .thumbnails import thumbnail
-from .tiling import OVERVIEW_MPP
+from .thumbnails import THUMBNAIL_PX, small_jpeg, thumbnail
 
 # %% auto #0
 __all__ = ['qc_step', 'External', 'external_step']
 
-# %% ../nbs/lib/external_steps.ipynb #cdd3f8dc
-_PICTURES_A_CLUSTER = 4
+# %% ../nbs/lib/external_steps.ipynb #b05e8db4
+_PICTURES_A_CLUSTER, _PICTURES_ON_THE_MAP = 4, 1500
 
 
 def _slide_means(features: CohortFeatures) -> tuple[pd.DataFrame, np.ndarray]:
@@ -44,13 +43,17 @@ def qc_step(study: Study, name: str, features: CohortFeatures) -> Path:
     def build(out: Path) -> None:
         slides, means = _slide_means(features)
         slides = slides.join(cluster_slides(means, settings, seed))
-        slides.to_parquet(out / "slides.parquet")
-        np.save(out / "means.npy", means)
         off_centre = (slides[["x", "y"]] - slides.groupby("cluster")[["x", "y"]].transform("median")).pow(2).sum(axis=1)
         typical = set(slides.loc[off_centre.sort_values().index].groupby("cluster").head(_PICTURES_A_CLUSTER).slide_id)
+        pictured, pictures = typical | set(slides.slide_id[:: len(slides) // _PICTURES_ON_THE_MAP + 1]), {}
         for file in study.slides(name) if study.settings.cohorts[name].slides else []:
-            if file.slide_id in typical:
-                (out / f"{file.slide_id}.jpg").write_bytes(thumbnail(Slide(file).overview(OVERVIEW_MPP), OVERVIEW_MPP))
+            if file.slide_id in pictured:
+                mpp = (slide := Slide(file)).mpp * slide.size_px.max() / THUMBNAIL_PX
+                pictures[file.slide_id] = small_jpeg(rgb := slide.overview(mpp), 110)
+                if file.slide_id in typical:
+                    (out / f"{file.slide_id}.jpg").write_bytes(thumbnail(rgb, mpp))
+        slides.assign(picture=[pictures.get(name, b"") for name in slides.slide_id]).to_parquet(out / "slides.parquet")
+        np.save(out / "means.npy", means)
 
     chosen = [settings.qc_eps, settings.qc_min_slides]
     return cached(study.cache(name, "qc"), build, features=features.key, settings=chosen, seed=seed)

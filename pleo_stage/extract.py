@@ -19,8 +19,8 @@ import pandas as pd
 from .batch import Row, check_results_folder, for_each_slide, write_status
 from .cache import code_digest
 from .encoder_table import ENCODERS, EncoderSpec, find_encoder
-from .features import Identity, write_features
-from .files import digest, sweep
+from .features import Identity, require_same, write_features
+from .files import InputError, digest, sweep
 from .settings import FeatureSettings, StudySettings
 from .slides import LEVEL_TOLERANCE, Slide, SlideFile
 from .stain import Stain, load_reference
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from pleo_stage.encoders import Encoder
 
 # %% auto #0
-__all__ = ['Extractor', 'extract_features']
+__all__ = ['Extractor', 'extract_features', 'features_like']
 
 # %% ../nbs/lib/extract.ipynb #4003f8a4
 _SHAPING = ("patch_mpp", "patch_px", "min_tissue", "stain")
@@ -140,3 +140,20 @@ def extract_features(files: list[SlideFile], out: Path, extractor: Extractor, st
     sweep(out, status.slide_id + ".h5")
     write_status(status, out)
     return status
+
+# %% ../nbs/lib/extract.ipynb #8ac402dc
+def features_like(
+    identity: Identity, files: list[SlideFile], out: Path, study: StudySettings, encoder: str | None = None
+) -> tuple[dict[str, Path], pd.DataFrame]:
+    "Features with this `identity` for `files`: the paths of those that were made, and the status table."
+    if "location" not in identity:
+        raise InputError(
+            f"The model was trained on another tool's features, so it cannot read {files[0].path}. "
+            "Give it such features."
+        )
+    extractor = Extractor.like(identity, encoder)
+    require_same(
+        extractor.identity | {"width": identity["width"]}, identity, extractor.settings.encoder, "the model's encoder"
+    )
+    status = extract_features(files, out, extractor, study)
+    return {name: out / f"{name}.h5" for name in status.slide_id[status.status == "ok"]}, status

@@ -16,8 +16,8 @@ import numpy as np
 from .files import InputError, atomic, by_id, check_version, find_files, some
 
 # %% auto #0
-__all__ = ['FEATURES_VERSION', 'FEATURE_SUFFIXES', 'Identity', 'write_features', 'find_features', 'read_features', 'require_same',
-           'BagReader']
+__all__ = ['FEATURES_VERSION', 'FEATURE_SUFFIXES', 'Identity', 'write_features', 'find_features', 'read_features', 'read_places',
+           'require_same', 'BagReader']
 
 # %% ../nbs/lib/features.ipynb #c4076833
 FEATURES_VERSION = 1
@@ -79,6 +79,12 @@ def read_features(path: Path) -> tuple[np.ndarray, Identity]:
     if bag.ndim != 2 or not np.isfinite(bag).all():
         raise InputError(f"{path} is not a table of finite numbers, one row a patch. Make it again, or move it away.")
     return bag if bag.size else bag[:0], identity | {"width": bag.shape[1]}
+
+
+def read_places(path: Path) -> tuple[np.ndarray, float]:
+    "Of one of our own files: each patch's corner in level-0 pixels, and the slide's scale."
+    with h5py.File(path, "r") as file:
+        return file["coords"][()], float(file.attrs["slide_mpp"])
 
 # %% ../nbs/lib/features.ipynb #db0723b5
 def require_same(found: Identity, expected: Identity, path: Path | str, other: str) -> None:

@@ -18,6 +18,7 @@ from .palette import GREY, PALETTE, UNKNOWN
 from .plots import confusion, panels, scatter_by, styled
 from .report import Report
 from .settings import Settings
+from .viewers import MAP_HELP, OVERLAY_HELP, map_viewer
 
 # %% auto #0
 __all__ = ['by_class', 'show_labels', 'show_embeddings']
@@ -104,6 +105,10 @@ def show_labels(report: Report, result: Labelling, settings: Settings) -> None:
         "classes",
         "The most crowded field of each slide pictured. Each slide's GeoJSON shows all its nuclei in QuPath.",
     )
+    field = Field(found.nuclei(names[0]), side_um=500, side_px=1400)
+    labels = result.table(names[0]).label[field.outlines.index]
+    report.viewer(field.viewer(field.outlines, labels, colours), f"A wider field of {names[0]}. {OVERLAY_HELP}")
+    report.summary["headline"] = f"{(calls.called == calls.truth).mean():.0%} right" if len(calls) else ""
     report.table(
         counts.rename_axis("slide").reset_index(allow_duplicates=True), "classes", "Nuclei by slide and class."
     )
@@ -124,6 +129,10 @@ def show_embeddings(report: Report, result: Labelling, folder: Path) -> None:
     for ax, (name, points) in zip(axes, maps.groupby("backbone", sort=False), strict=True):
         scatter_by(ax, points[["u", "v"]].to_numpy(), points.label, "UMAP", name, result.colours)
     report.figure(figure, "umap", "Unmarked nuclei, coloured by the class that each backbone gives them.")
+    first = maps[maps.backbone == maps.backbone.iloc[0]]
+    names = first.slide_id + ", nucleus " + (first.row + 1).astype(str)
+    plot = map_viewer(first[["u", "v"]].to_numpy(), first.label, result.colours, names, first.picture, "UMAP")
+    report.viewer(plot, f"The map of {first.backbone.iloc[0]}, with pictures 20 µm wide. {MAP_HELP}")
     caption = (
         "The last four scores are the paper's. They use labels that the model gave itself, so only held-out "
         "accuracy shows that it is right."

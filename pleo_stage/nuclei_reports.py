@@ -16,6 +16,7 @@ from .plots import panels, styled
 from .report import Report
 from .segmentation import Segmentation
 from .segmenters import SegmenterSpec
+from .viewers import OVERLAY_HELP
 
 # %% auto #0
 __all__ = ['pictured', 'show_status', 'describe_segmenter', 'show_segmentation', 'show_mark_account', 'show_matching']
@@ -69,6 +70,10 @@ def show_segmentation(report: Report, found: Segmentation) -> None:
         report.figure(
             figure, f"nuclei_{number}", f"The most crowded field of {name}. The colours only tell neighbours apart."
         )
+    field = Field(found.nuclei(found.ok[0]), side_um=500, side_px=1400)
+    plot = field.viewer(field.outlines, ["nuclei"] * len(field.outlines), {"nuclei": PALETTE[6]})
+    report.viewer(plot, f"A wider field of {found.ok[0]}. {OVERLAY_HELP}")
+    report.summary["headline"] = f"{found.status.n_nuclei.sum():,.0f} nuclei"
     figure, (ax,) = panels(size=(6.5, 3))
     for colour, (name, area_um2) in zip(PALETTE, areas.items(), strict=False):
         ax.hist(area_um2, np.arange(0, 154, 4), density=True, histtype="step", lw=1.4, color=colour, label=name[:30])
@@ -116,6 +121,12 @@ def show_matching(report: Report, found: Segmentation, marks: pd.DataFrame) -> N
         field.draw(axes[1], field.outlines[chosen.row], list(chosen.label.map(colours)) or GREY, fill=0.85)
         class_legend(figure, {label or "no class": colour for label, colour in colours.items()})
         report.figure(figure, f"marks_{number}", f"Marks on {name}. Nuclei outlined in white have no mark.")
+        if number == 1:
+            field = Field(found.nuclei(name), drawn[["x", "y"]].to_numpy(float), side_um=500, side_px=1400)
+            labels = ["all nuclei"] * len(field.outlines) + list(drawn.label)
+            plot = field.viewer(pd.concat([field.outlines, drawn.geometry]), labels, {"all nuclei": GREY} | colours)
+            report.viewer(plot, f"A wider field of {name}. {OVERLAY_HELP}")
+    report.summary["headline"] = f"{len(matched):,} of {len(small):,} marks"
     report.text("Every mark", "heading")
     show_mark_account(report, marks)
     report.table(marks[MARK_COLUMNS], "marks", "Every mark and its nucleus.")

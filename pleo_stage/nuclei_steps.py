@@ -15,11 +15,12 @@ from .encoder_table import find_encoder
 from .files import InputError, content_digest, read_json, shipped
 from .labelling import MARK_COLUMNS, Labelling, label_slides, match_slides
 from .marks import pair_marks
-from .nucleus_inputs import inputs_of
+from .nucleus_inputs import crops, inputs_of
 from .pleomorphism import load_scale
 from .projection import project
 from .segmentation import Segmentation, segment_slides
 from .study import Study
+from .thumbnails import small_jpeg
 
 # %% auto #0
 __all__ = ['segmentation_step', 'matching_step', 'labelling_step', 'embedding_step']
@@ -108,6 +109,11 @@ def embedding_step(study: Study, cohort: str) -> Path:
             [],
             [],
         )
+        pictures = [
+            small_jpeg(crop, 64)
+            for name, rows in sample.groupby("slide_id").row
+            for crop in crops(result.found.nuclei(name), rows.to_numpy(), 80)
+        ]
         trained += [
             train_classifier(result.found, result.marks, b, settings.spread, settings.study)
             for b in settings.spread.backbones[1:]
@@ -125,7 +131,7 @@ def embedding_step(study: Study, cohort: str) -> Path:
             held_out = (calls.called == calls.truth).mean() if len(calls) else np.nan
             scores.append({"backbone": name, "held-out accuracy": held_out} | cluster_scores(embeddings, labels))
             u, v = project(embeddings, "UMAP", settings.study.seed).T
-            maps.append(sample.assign(backbone=name, label=labels, u=u, v=v))
+            maps.append(sample.assign(backbone=name, label=labels, u=u, v=v, picture=pictures))
         pd.DataFrame(scores).to_parquet(out / "scores.parquet")
         pd.concat(maps).to_parquet(out / "map.parquet")
 

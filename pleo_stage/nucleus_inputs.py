@@ -9,12 +9,13 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+import shapely
 
 from .nuclei_store import DESCRIPTOR_WIDTH, MEASUREMENTS, Nuclei
 from .segmenters import NUCLEI_MPP
 
 # %% auto #0
-__all__ = ['DESCRIPTION_WIDTH', 'crop_size_px', 'crops', 'describe', 'inputs_of']
+__all__ = ['DESCRIPTION_WIDTH', 'crop_size_px', 'crops', 'masked_crops', 'describe', 'inputs_of']
 
 # %% ../nbs/lib/nucleus_inputs.ipynb #84567549
 _MARGIN_UM, _LARGEST_CROP_PX = 4.0, 256
@@ -26,11 +27,24 @@ def crop_size_px(slides: Iterable[Nuclei]) -> int:
     return min(8 * math.ceil((longest_um + _MARGIN_UM) / NUCLEI_MPP / 8), _LARGEST_CROP_PX)
 
 
+def _corners_px(nuclei: Nuclei, rows: np.ndarray, side_px: int) -> np.ndarray:
+    return (nuclei.table[["x", "y"]].to_numpy()[rows] - side_px / 2 * NUCLEI_MPP / nuclei.slide.mpp).round()
+
+
 def crops(nuclei: Nuclei, rows: np.ndarray, side_px: int) -> np.ndarray:
     "RGB crops (N, side, side, 3) at 0.25 um/px, centred on the nuclei in `rows`."
-    corners_px = (nuclei.table[["x", "y"]].to_numpy()[rows] - side_px / 2 * NUCLEI_MPP / nuclei.slide.mpp).round()
-    images = [nuclei.slide.read(corner, (side_px, side_px), NUCLEI_MPP) for corner in corners_px]
+    images = [
+        nuclei.slide.read(corner, (side_px, side_px), NUCLEI_MPP) for corner in _corners_px(nuclei, rows, side_px)
+    ]
     return np.array(images, np.uint8).reshape(-1, side_px, side_px, 3)
+
+
+def masked_crops(nuclei: Nuclei, rows: np.ndarray, side_px: int) -> np.ndarray:
+    "Crops with a fourth channel that is 255 inside the nucleus."
+    steps_px = (np.arange(side_px) + 0.5) * NUCLEI_MPP / nuclei.slide.mpp
+    places = zip(nuclei.outlines(rows)[rows], _corners_px(nuclei, rows, side_px), strict=True)
+    masks = np.array([shapely.contains_xy(outline, x + steps_px, y + steps_px[:, None]) for outline, (x, y) in places])
+    return np.concatenate([crops(nuclei, rows, side_px), masks[..., None] * np.uint8(255)], axis=3)
 
 # %% ../nbs/lib/nucleus_inputs.ipynb #9a652e72
 _NEIGHBOURS, _NEAR_UM, _CROWDING_UM = 24, 12.0, np.array([8.0, 16.0, 32.0])

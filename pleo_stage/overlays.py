@@ -17,6 +17,7 @@ from matplotlib.patches import Patch
 
 from .nuclei_store import Nuclei
 from .plots import show_tissue
+from .viewers import overlay_viewer
 
 # %% auto #0
 __all__ = ['Field', 'class_legend']
@@ -44,10 +45,15 @@ class Field:
 
     def rings(self, shapes: Iterable[shapely.Geometry]) -> list[np.ndarray]:
         "The outer points of shapes, in the field's own pixels. A dot becomes a small circle."
-        shapes = [shape if shape.area else shape.buffer(1.5 / self.mpp / self.zoom) for shape in shapes]
-        return [
-            (shapely.get_coordinates(shapely.get_parts(s)[0].exterior) - self.corner_px) * self.zoom for s in shapes
-        ]
+        areas = shapely.get_geometry(np.array(list(shapes), object), 0)
+        dots = shapely.area(areas) == 0
+        areas[dots] = shapely.buffer(areas[dots], 1.5 / self.mpp / self.zoom)
+        points, owner = shapely.get_coordinates(shapely.get_exterior_ring(areas), return_index=True)
+        return np.split((points - self.corner_px) * self.zoom, np.flatnonzero(np.diff(owner)) + 1)[: len(areas)]
+
+    def viewer(self, shapes: pd.Series, labels: Iterable[str], colours: Mapping[str, str]) -> Any:
+        "The field as a plot to zoom into, with a layer of `shapes` for each label."
+        return overlay_viewer(self.rgb, self.mpp, self.rings(shapes), labels, colours)
 
     def draw(self, ax: Any, shapes: pd.Series, colours: Any, fill: float = 0.0, width: float = 1.0) -> None:
         "Draw `shapes`, given in level-0 pixels, in one colour or one each."

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 
 # %% auto #0
-__all__ = ['PALETTE', 'GREY', 'UNKNOWN', 'colours_for', 'as_rgb', 'scale_bar_um']
+__all__ = ['PALETTE', 'GREY', 'UNKNOWN', 'ATTENTION_COLOURS', 'colours_for', 'as_rgb', 'attention_band', 'scale_bar_um']
 
 # %% ../nbs/lib/palette.ipynb #729d2297
 PALETTE = (
@@ -30,6 +30,18 @@ def colours_for(labels: Iterable[str]) -> dict[str, str]:
 def as_rgb(colour: str) -> tuple[int, ...]:
     "`#RRGGBB` as three numbers."
     return tuple(bytes.fromhex(colour[1:]))
+
+# %% ../nbs/lib/palette.ipynb #b21fb6bf
+_ATTENTION_STEPS = (0.5, 1, 2, 4)
+ATTENTION_COLOURS = {
+    "attention under 0.5": "#440154", "attention 0.5 to 1": "#3B528B", "attention 1 to 2": "#21918C",
+    "attention 2 to 4": "#5EC962", "attention over 4": "#FDE725",
+}  # fmt: skip
+
+
+def attention_band(ratios: Iterable[float]) -> list[str]:
+    "The band of each ratio."
+    return [list(ATTENTION_COLOURS)[sum(ratio >= step for step in _ATTENTION_STEPS)] for ratio in ratios]
 
 # %% ../nbs/lib/palette.ipynb #3f84900a
 def scale_bar_um(width_um: float) -> tuple[float, str]:

@@ -15,6 +15,7 @@ from .cohorts import pair_slides, read_cohort
 from .files import InputError
 from .labelling import Labelling
 from .nuclei_reports import describe_segmenter, pictured
+from .nuclei_store import Nuclei
 from .nucleus_inputs import crops
 from .palette import GREY, PALETTE
 from .pleomorphism import CRITERIA, agreement, fit_scale, out_of_fold_scores, save_scale
@@ -25,12 +26,19 @@ from .settings import PleomorphismSettings
 from .stage_reports import side_by_side
 
 # %% auto #0
-__all__ = ['show_pleomorphism', 'agreement_tables', 'graded_cases', 'show_agreement']
+__all__ = ['nucleus_gallery', 'show_pleomorphism', 'agreement_tables', 'graded_cases', 'show_agreement']
 
-# %% ../nbs/lib/pleomorphism_reports.ipynb #13d9785d
+# %% ../nbs/lib/pleomorphism_reports.ipynb #4ba062c2
+def nucleus_gallery(nuclei: Nuclei, area_um2: pd.Series) -> np.ndarray:
+    "One picture of 24 of the nuclei in the index of `area_um2`, in order of size."
+    rows = area_um2.sort_values().index[(np.linspace(0.02, 0.99, 24) * len(area_um2)).astype(int)].to_numpy()
+    tiles = np.pad(crops(nuclei, rows, 80), ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=255)
+    return np.vstack([np.hstack(row) for row in tiles.reshape(3, 8, 82, 82, 3)])
+
+
 def _show_slide(axes: np.ndarray, result: Labelling, name: str, squares: pd.DataFrame, map_um: float) -> None:
     nuclei, table = result.found.nuclei(name), result.table(name)
-    tumour, slide = table.area_um2[table.cell_type == "tumour"].sort_values(), nuclei.slide
+    tumour, slide = table.area_um2[table.cell_type == "tumour"], nuclei.slide
     corner_px, far_px = table[["x", "y"]].min().to_numpy(), table[["x", "y"]].max().to_numpy() + 1
     zoom = 400 / (far_px - corner_px).max()
     show_tissue(
@@ -48,11 +56,7 @@ def _show_slide(axes: np.ndarray, result: Labelling, name: str, squares: pd.Data
         PolyCollection(list(boxes), array=squares.score, clim=(1, 3), alpha=0.45, rasterized=True), autolim=False
     )
     axes[0].figure.colorbar(layer, ax=axes[0], label="Score", ticks=[1, 2, 3], shrink=0.7)
-    shown = crops(
-        nuclei, tumour.index[np.linspace(0.02 * len(tumour), 0.99 * len(tumour), 24).astype(int)].to_numpy(), 80
-    )
-    tiles = np.pad(shown, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=255).reshape(3, 8, 82, 82, 3)
-    show_tissue(axes[1], np.vstack([np.hstack(row) for row in tiles]), NUCLEI_MPP, "Tumour nuclei, from small to large")
+    show_tissue(axes[1], nucleus_gallery(nuclei, tumour), NUCLEI_MPP, "Tumour nuclei, from small to large")
 
 
 @styled()
@@ -74,6 +78,7 @@ def show_pleomorphism(report: Report, result: Labelling, settings: PleomorphismS
             f"score{': ' * bool(grades)}{grades}.",
             "lead",
         )
+    report.summary["headline"] = f"{len(scored):,} scores"
     if names := pictured(list(scored.slide_id)):
         figure = panels(size=(9.6, 2.5 * len(names)))[0]
         figure.clear()

@@ -5,6 +5,7 @@
 # %% ../nbs/lib/public.ipynb #4b1ee3d5
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +14,15 @@ import pandas as pd
 from PIL import Image
 from scipy import ndimage
 
-from .files import InputError
+from .files import InputError, shipped
 
 # %% auto #0
-__all__ = ['M2C_CLASSES', 'SHARED_PATIENTS', 'Example', 'read_masks', 'read_tnbc', 'read_m2c', 'm2c_training_patients']
+__all__ = ['Tables', 'M2C_CLASSES', 'SHARED_PATIENTS', 'Example', 'read_masks', 'read_tnbc', 'read_m2c', 'trained_patients']
 
-# %% ../nbs/lib/public.ipynb #6572ab19
+# %% ../nbs/lib/public.ipynb #a9149b2a
+Tables = dict[str, pd.DataFrame]  # results, by the name of their file
+
+
 @dataclass
 class Example:
     "An image with either outlined nuclei or dots."
@@ -87,6 +91,7 @@ def read_m2c(folder: Path) -> list[Example]:
     return examples
 
 
-def m2c_training_patients(patients: set[str]) -> set[str]:
-    "Those of the 83 patients listed in the model card's set that the segmenter may learn from."
-    return {p for i, p in enumerate(sorted(patients)) if i % 4 != 3 and p not in SHARED_PATIENTS}
+def trained_patients() -> set[str]:
+    "The BRCA-M2C patients whose dots the shipped segmenter learns from. Its model card is the one list of them."
+    listed = shipped("assets/compact.md").read_text(encoding="utf-8").partition("## Training patients")[2]
+    return set(re.findall(r"TCGA-\w\w-\w{4}", listed))

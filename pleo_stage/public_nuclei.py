@@ -5,22 +5,36 @@
 # %% ../nbs/lib/public_nuclei.ipynb #286c46f8
 from __future__ import annotations
 
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from tqdm import tqdm
 
-from .nucleus_inputs import describe
-from .public import read_m2c
+from .classifiers import classify_slide, load_classifier, train_classifier, worth_marking
+from .label_maps import blobs_of, outlines, overlaps
+from .label_reports import by_class
+from .marks import read_marks
+from .match import MATCHED, RULES, match_marks, pick_nuclei, rule_accuracy
+from .metrics import across_folds
+from .morphometry import measure_shapes
+from .nucleus_inputs import crop_size_px, describe, inputs_of
+from .pleomorphism import NOTTINGHAM, score_nuclei
+from .pleomorphism_reports import agreement_tables
+from .public import Tables, read_m2c, read_masks, trained_patients
 from .segmentation import Segmentation, segment_slides
-from .segmentation_scores import paired_dots
-from .settings import NucleiSettings, SpreadSettings, StudySettings
-from .siamese import DESCRIPTORS, Classifier
+from .segmentation_scores import paired_dots, panoptic_quality
+from .segmenters import find_segmenter, load_segmenter
+from .settings import NucleiSettings, PleomorphismSettings, SpreadSettings, StudySettings, load_settings
+from .siamese import DESCRIPTORS, Classifier, cluster_scores
 from .slides import find_slides
+from .stitch import stitch_image
 
 # %% auto #0
-__all__ = ['Dotted', 'dotted_nuclei', 'fit_cell_types']
+__all__ = ['Dotted', 'dotted_nuclei', 'fit_cell_types', 'segmentation_results', 'matching_results', 'patient_folds',
+           'spreading_results', 'backbone_results', 'pleomorphism_results']
 
 # %% ../nbs/lib/public_nuclei.ipynb #4de56ac0
 class Dotted(NamedTuple):
@@ -60,3 +74,207 @@ def fit_cell_types(dotted: Dotted, usable: pd.Series) -> Classifier:
     return Classifier.fit(
         dotted.descriptions[rows], dotted.table.truth[rows].to_numpy(object), DESCRIPTORS, settings, StudySettings()
     )
+
+# %% ../nbs/lib/public_nuclei.ipynb #3d1fa56c
+def segmentation_results(data: Path, dotted: Dotted) -> Tables:
+    "PQ and recall on MoNuSeg, and detection on the BRCA-M2C patients that the segmenter never saw."
+    segment, images, nuclei = load_segmenter(find_segmenter(NucleiSettings()), "auto", lambda: np.zeros(3)), [], []
+    for example in read_masks(data / "monuseg"):
+        assert example.labels is not None
+        whole, *tiled = (
+            stitch_image(example.rgb, lambda patch: segment(patch).labels, *grid)
+            for grid in [(1536, 1408), (512, 384), (224, 192)]
+        )
+        scores = [panoptic_quality(example.labels, labels) for labels in (whole, *tiled)]
+        images.append(
+            dict(
+                zip(
+                    ["image", "PQ", "PQ in 512 px patches", "PQ in 224 px patches"],
+                    [example.name, *scores],
+                    strict=True,
+                )
+            )
+        )
+        true, _, iou = overlaps(example.labels, whole)
+        shapes = measure_shapes(outlines(blobs_of(example.labels)), example.mpp)
+        nuclei.append(shapes.assign(found=np.isin(np.unique(example.labels[example.labels > 0]), true[iou > 0.5])))
+    table, true_nuclei = pd.DataFrame(images), pd.concat(nuclei, ignore_index=True)
+    table.loc[len(table)] = ["mean", *table.iloc[:, 1:].mean()]
+    tenth = len(true_nuclei) // 10
+    groups = {
+        "all": true_nuclei,
+        "largest tenth": true_nuclei.nlargest(tenth, "area_um2"),
+        "most irregular tenth": true_nuclei.nlargest(tenth, "irregularity"),
+    }
+    recall = pd.DataFrame(
+        [
+            {"nuclei": name, "count": len(group), "recall at IoU 0.5": group.found.mean()}
+            for name, group in groups.items()
+        ]
+    )
+    dots, found = (part[~part.patient_id.isin(trained_patients())] for part in (dotted.dots, dotted.table))
+    hits = (dots.nucleus >= 0).sum()
+    detection = {
+        "patients": dots.patient_id.nunique(),
+        "dots": len(dots),
+        "F1": 2 * hits / (len(dots) + len(found)),
+        "precision": hits / len(found),
+        "recall": hits / len(dots),
+    }
+    return {"monuseg": table, "monuseg_recall": recall, "brca_m2c_detection": pd.DataFrame([detection])}
+
+# %% ../nbs/lib/public_nuclei.ipynb #89946569
+_NUCLS_TYPES = {
+    "tumor": "tumour",
+    "mitotic_figure": "tumour",
+    "lymphocyte": "lymphocyte",
+    "fibroblast": "stromal",
+    "vascular_endothelium": "stromal",
+}
+
+
+def matching_results(data: Path, work: Path) -> Tables:
+    "The three rules on simulated ellipses around MoNuSeg's nuclei, and on NuCLS's boxes."
+    simulated = pd.concat(
+        rule_accuracy(outlines(blobs_of(e.labels)), e.mpp) for e in read_masks(data / "monuseg") if e.labels is not None
+    )
+    files, classifier, rows, typed = find_slides([data / "nucls/images"], mpp=0.2), load_classifier(), [], []
+    found = segment_slides(files, {}, work, NucleiSettings(), StudySettings())
+    for name in found.ok:
+        nuclei = found.nuclei(name)
+        marks, shapes = (
+            read_marks(data / "nucls/nuclei.csv", nuclei.slide),
+            nuclei.outlines(np.arange(len(nuclei.table))),
+        )
+        picks = pd.DataFrame(
+            {rule: pick_nuclei(marks.geometry.to_numpy(), shapes.to_numpy(), 0.2, rule) for rule in RULES}
+        )
+        rows.append(
+            picks.apply(
+                lambda p: np.select(
+                    [p < 0, p.duplicated(keep=False)], ["touches none", "shares its nucleus"], "a nucleus of its own"
+                )
+            )
+        )
+        matched = match_marks(marks, shapes, 0.2).loc[lambda table: table.status == MATCHED]
+        typed.append(
+            pd.DataFrame(
+                {
+                    "truth": matched.label.map(_NUCLS_TYPES),
+                    "called": classify_slide(classifier, nuclei).label[matched.row].to_numpy(),
+                }
+            )
+        )
+    boxes = (
+        pd.concat(rows).apply(lambda outcome: outcome.value_counts(normalize=True)).rename_axis("outcome").reset_index()
+    )
+    return {
+        "rules": simulated.groupby(level=0).mean().reset_index(),
+        "nucls_boxes": boxes,
+        "nucls_cell_types": by_class(pd.concat(typed, ignore_index=True).dropna()),
+    }
+
+# %% ../nbs/lib/public_nuclei.ipynb #d42372a6
+def patient_folds(patient_ids: pd.Series) -> np.ndarray:
+    "Five folds, dealt in order of id."
+    return np.unique(patient_ids, return_inverse=True)[1] % 5
+
+
+def _draw_marks(table: pd.DataFrame, pool: np.ndarray, each: int, seed: int) -> np.ndarray:
+    return np.sort(table[pool & (table.truth != "")].groupby("truth").sample(each, random_state=seed).index)
+
+
+def _spread(dotted: Dotted, marked: np.ndarray, backbone: str, settings: SpreadSettings, seed: int) -> Classifier:
+    marks = dotted.table.loc[marked].assign(status=MATCHED, label=dotted.table.truth, mark_id="")
+    return train_classifier(dotted.found, marks, backbone, settings, StudySettings(seed=seed))[0]
+
+
+def _score(dotted: Dotted, classifier: Classifier, tested: np.ndarray) -> dict[str, float]:
+    rows = dotted.table[tested & (dotted.table.truth != "")]
+    by_slide = rows.groupby("slide_id", sort=False).row
+    inputs = np.concatenate(
+        [inputs_of(dotted.found.nuclei(name), part.to_numpy(), classifier.crop_px) for name, part in by_slide]
+    )
+    calls = rows.assign(called=classifier(inputs).label.to_numpy())
+    dots = dotted.dots[dotted.dots.patient_id.isin(rows.patient_id)]
+    scores = {
+        "F1": by_class(calls).F1.mean(),
+        "F1 of all dots": by_class(dots.assign(called=dots.nucleus.map(calls.called).fillna(""))).F1.mean(),
+    }
+    return scores | cluster_scores(classifier.embedder.embed(inputs[::3]), calls.called.to_numpy()[::3])
+
+# %% ../nbs/lib/public_nuclei.ipynb #98a7816d
+def spreading_results(dotted: Dotted) -> Tables:
+    "Macro F1 by the number of marks, and with 90 further marks chosen by `worth_marking` or at random."
+    table, folds, curve, further = dotted.table, patient_folds(dotted.table.patient_id), [], []
+    for seed, fold in tqdm(list(np.ndindex(3, 5)), "Spreading"):
+        for each in (10, 30, 100, 300):
+            marked, started = _draw_marks(table, folds != fold, each, 5 * seed + fold), time.perf_counter()
+            classifier = _spread(dotted, marked, DESCRIPTORS, SpreadSettings(), seed)
+            curve.append(
+                {"marks": 3 * each, "seconds": time.perf_counter() - started}
+                | _score(dotted, classifier, folds == fold)
+            )
+            if each == 30:
+                pool = table.index[(folds != fold) & (table.truth != "")].difference(marked)
+                chosen = worth_marking(classifier(dotted.descriptions[pool]).set_axis(pool), 90)
+                for how, more in {
+                    "suggested": chosen,
+                    "random": pool.to_series().sample(90, random_state=seed),
+                }.items():
+                    better = _spread(dotted, np.union1d(marked, more), DESCRIPTORS, SpreadSettings(), seed)
+                    further.append(
+                        {"how": how, "run": 5 * seed + fold, "F1": _score(dotted, better, folds == fold)["F1"]}
+                    )
+    gains = pd.DataFrame(further).pivot(index="run", columns="how", values="F1").eval("gain = suggested - random")
+    by_marks = pd.DataFrame(curve).groupby("marks")
+    return {
+        "by_marks": by_marks[["F1", "F1 of all dots", "seconds"]].mean().reset_index(),
+        "mark_next": across_folds(gains),
+    }
+
+
+def backbone_results(dotted: Dotted) -> Tables:
+    "The paper's recipe with two backbones, and the default, from 300 marks. One fold only, as crops train slowly."
+    folds, paper = patient_folds(dotted.table.patient_id), load_settings(study={"recipe": "paper"}).spread
+    marked, rows = _draw_marks(dotted.table, folds != 0, 100, seed=0), []
+    marks = dotted.table.loc[marked]
+    for recipe, backbone, settings in [
+        ("paper", "resnet18", paper),
+        ("paper", "compact", paper),
+        ("default", DESCRIPTORS, SpreadSettings()),
+    ]:
+        crop_px = 0 if backbone == DESCRIPTORS else crop_size_px(map(dotted.found.nuclei, marks.slide_id.unique()))
+        inputs = np.concatenate(
+            [
+                inputs_of(dotted.found.nuclei(name), part.to_numpy(), crop_px)
+                for name, part in marks.groupby("slide_id", sort=False).row
+            ]
+        )
+        classifier = Classifier.fit(inputs, marks.truth.to_numpy(object), backbone, settings, StudySettings())
+        classifier.unknown_below = (
+            0.6 if recipe == "paper" else _spread(dotted, marked, backbone, settings, 0).unknown_below
+        )
+        rows.append({"recipe": recipe, "backbone": backbone} | _score(dotted, classifier, folds == 0))
+    return {"backbones": pd.DataFrame(rows)}
+
+# %% ../nbs/lib/public_nuclei.ipynb #fd4080a8
+def pleomorphism_results(data: Path, dotted: Dotted) -> Tables:
+    "Agreement of the fully automatic score with the pathologists' grade."
+    table, folds = dotted.table.assign(cell_type=""), patient_folds(dotted.table.patient_id)
+    for fold in range(5):
+        classifier = fit_cell_types(dotted, pd.Series(folds != fold))
+        table.loc[folds == fold, "cell_type"] = classifier(dotted.descriptions[folds == fold]).label.to_numpy()
+    scores = pd.DataFrame(
+        {
+            patient: score_nuclei(rows, NOTTINGHAM, PleomorphismSettings())
+            for patient, rows in table.groupby("patient_id")
+        }
+    ).T
+    grades = pd.read_csv(data / "brca_m2c/index.csv").groupby("patient").patient_pleomorphism.first().dropna()
+    cases = scores.assign(grade=grades, site=scores.index.str[5:7]).dropna(subset=["score", "grade"])
+    tables = pd.concat(agreement_tables(cases), names=["score", None]).reset_index(level=0)
+    return {
+        "agreement": tables,
+        "patients": pd.DataFrame([{"with a grade": len(grades), "also with a score": len(cases)}]),
+    }

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['MAX_ROWS_SHOWN', 'without_folders', 'interval', 'Report']
+__all__ = ['MAX_ROWS_SHOWN', 'without_folders', 'interval', 'data_uri', 'Report']
 
 # %% ../nbs/lib/report.ipynb #6854e3a9
 _FOLDERS = re.compile(r"(?<![^\s='\"(])(?:[A-Za-z]:\\|\\\\|/)(?:(?:[^\s/\\]+|\w[^/\\\n.,;:]*)[/\\])+(?=\S)")
@@ -50,7 +50,8 @@ def interval(row: Any) -> str:
     return "" if pd.isna(row.value) else f"{row.value:.3f} ({row.low:.3f},\u00a0{row.high:.3f})"
 
 
-def _inline(content: bytes, kind: str) -> str:
+def data_uri(content: bytes, kind: str = "jpeg") -> str:
+    "A picture as text that a page can hold."
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 # %% ../nbs/lib/report.ipynb #78f62f28
@@ -65,14 +66,17 @@ class Report:
         self.path, self.title, self.generated, self.folder = path, title, generated, path.with_suffix("")
         self.blocks: list[dict[str, Any]] = []
         self.provenance: dict[str, str] = {}
+        self.summary: dict[str, str] = {}  # for the front page: a short `headline`, and what the `paper` found
+        self.library = ""  # BokehJS, once there is a viewer
 
     def add(self, kind: str, shown: Any = None, **fields: Any) -> None:
         "Add a block of the template, and show `shown` if this is a notebook."
         self.blocks.append({"kind": kind, **fields})
-        if shown is not None and "ipykernel" in sys.modules:
-            from IPython.display import display
+        if shown is not None and "IPython" in sys.modules:
+            from IPython import display, get_ipython
 
-            display(shown, raw=True)
+            if get_ipython():
+                display.display(shown, raw=True)
 
     def text(self, text: str, kind: str = "text") -> None:
         "A paragraph. `kind` may be `lead` for the result, `heading`, or `note` for a caution."
@@ -89,11 +93,25 @@ class Report:
             caption=_text(caption),
         )
 
+    def viewer(self, plot: Any, caption: str) -> None:
+        "A Bokeh plot. The page carries the library with it, so it works offline."
+        from bokeh.embed import components
+        from bokeh.resources import Resources
+
+        self.library = self.library or Resources("inline", components=["bokeh"], log_level="warn").render_js()
+        self.add("viewer", markup="".join(reversed(components(plot))), caption=_text(caption))
+
+    def beside_paper(self, text: str) -> None:
+        "What the paper found on this same cohort."
+        if not self.generated:
+            self.summary["paper"] = text
+            self.text(text)
+
     def gallery(
         self, pictures: Iterable[tuple[bytes, str]], caption: str, key: Mapping[str, str] | None = None
     ) -> None:
         "JPEG pictures with their labels, and a key of names and colours."
-        inlined = [(_inline(jpeg, "jpeg"), _text(label)) for jpeg, label in pictures]
+        inlined = [(data_uri(jpeg, "jpeg"), _text(label)) for jpeg, label in pictures]
         first = "".join(f'<img src="{source}" width=200 style="display:inline">' for source, _ in inlined[:8])
         self.add("gallery", {"text/html": first}, pictures=inlined, caption=_text(caption), key=key or {})
 
@@ -123,7 +141,7 @@ class Report:
         with atomic(self.path) as scratch:
             scratch.write_text(template.render(vars(self)), encoding="utf-8")
         if lead := [block["text"] for block in self.blocks if block["kind"] == "lead"]:
-            write_json(self.folder / "summary.json", {"lead": lead[0], "generated": self.generated})
+            write_json(self.folder / "summary.json", {"lead": lead[0], "generated": self.generated} | self.summary)
         return self.path
 
 # %% ../nbs/lib/report.ipynb #19be5f4e
@@ -139,6 +157,6 @@ def _save_figure(figure: Figure, stem: Path) -> str:
         figure.set_layout_engine("none")
         figure.savefig(stem.with_suffix(".svg"), dpi=90, metadata={"Date": None, "Creator": None})
     if png.stat().st_size < 300_000:
-        return _inline(png.read_bytes(), "png")
+        return data_uri(png.read_bytes(), "png")
     Image.open(png).convert("RGB").save(jpeg := io.BytesIO(), "JPEG", quality=88, subsampling=0)
-    return _inline(jpeg.getvalue(), "jpeg")
+    return data_uri(jpeg.getvalue(), "jpeg")

@@ -40,7 +40,12 @@ def _usual(study: Study, chapter: str, name: str) -> bool:
     if cohort.chapters:
         return chapter in map(chapter_named, cohort.chapters)
     wanted: dict[str, object] = {"01_stitch": cohort.marks, "08_pleomorphism": cohort.marks or cohort.grades}
-    wanted |= {"05_mil": trainer in ("", name), "06_external": trainer not in ("", name)}
+    wanted |= {
+        "07_attributes": False,
+        "09_case": False,
+        "05_mil": trainer in ("", name),
+        "06_external": trainer not in ("", name),
+    }
     return name in study.fitting(chapter) and bool(wanted.get(chapter, True))
 
 
@@ -110,7 +115,13 @@ def write_index(study: Study) -> Path:
                     summary | {"title": f"{chapter[:2]} {about.title}", "cohort": cohort, "link": link, "lead": lead}
                 )
     report = Report(reports / "index.html", "Breast cancer H&E study", any(row.get("generated") for row in rows))
-    report.add("index", rows=rows)
+    cohorts = [name for name in study.settings.cohorts if any(row["cohort"] == name for row in rows)]
+    grid = {
+        title: {row["cohort"]: row for row in rows if row["title"] == title} for title in (row["title"] for row in rows)
+    }
+    failed = sum(not row["link"] for row in rows)
+    report.text(f"{len(rows) - failed} reports on {len(cohorts)} cohorts." + f" {failed} failed." * bool(failed))
+    report.add("index", rows=rows, cohorts=cohorts, grid=grid)
     report.made_with("Study", study.settings.study.model_dump(include={"recipe", "seed"}))
     return report.save()
 

@@ -42,8 +42,8 @@ log = logging.getLogger("pleo_stage")
 # %% auto #0
 __all__ = ['log', 'LEAST_AREA_UM2', 'regions_of', 'Scope', 'segment_slide', 'segment_once', 'Segmentation', 'segment_slides']
 
-# %% ../nbs/lib/segmentation.ipynb #82e7229c
-_WHOLE_UP_TO_MM2, _AROUND_MARKS_UM = 4.0, 25.0
+# %% ../nbs/lib/segmentation.ipynb #32e1cb7a
+_WHOLE_UP_TO_MM2, _AROUND_UM = 4.0, 25.0
 
 
 def regions_of(marks: pd.DataFrame, mpp: float) -> shapely.Geometry | None:
@@ -55,7 +55,7 @@ def regions_of(marks: pd.DataFrame, mpp: float) -> shapely.Geometry | None:
         marks.geometry[marks.kind.isin(["dot", "outline"])].to_numpy(),
     )
     stray = small[~shapely.intersects(regions, shapely.centroid(small))]
-    return shapely.union_all([regions, *shapely.buffer(stray, _AROUND_MARKS_UM / mpp)])
+    return shapely.union_all([regions, *shapely.buffer(stray, _AROUND_UM / mpp)])
 
 
 class Scope:
@@ -63,17 +63,14 @@ class Scope:
 
     def __init__(self, slide: Slide, regions: shapely.Geometry | None) -> None:
         self.slide, self.regions, whole = slide, regions, np.array([slide.origin_px, slide.origin_px + slide.size_px])
-        low, high = (
-            whole
-            if regions is None
-            else (np.reshape(regions.bounds, (2, 2)) + np.array([[-16], [16]]) / slide.mpp).round().clip(*whole)
-        )
+        self.reach = shapely.buffer(regions, _AROUND_UM / slide.mpp)  # so that nuclei on a region's edge are whole
+        low, high = whole if regions is None else np.reshape(self.reach.bounds, (2, 2)).round().clip(*whole)
         self.corner_px, self.step = low, NUCLEI_MPP / slide.mpp
         self.size_px = tuple(((high - low) / self.step).round().astype(int).clip(1).tolist())
         self.small = np.prod(slide.size_px * slide.mpp / 1000) <= _WHOLE_UP_TO_MM2
         if regions is None:
             self.kinds, _ = sort_pixels(slide.overview(OVERVIEW_MPP))
-        shapely.prepare(regions)
+        shapely.prepare([regions, self.reach])
 
     def level0(self, xy: np.ndarray) -> np.ndarray:
         "Level-0 positions from those in the box, at 0.25 um/px."
@@ -83,14 +80,17 @@ class Scope:
         cells = ((xy_px - self.slide.origin_px) * self.slide.mpp / OVERVIEW_MPP).astype(int)
         return cells.clip(0, np.array(self.kinds.shape[::-1]) - 1)
 
-    def wants(self, across: np.ndarray, down: np.ndarray) -> bool:
-        "Whether the patch with these spans is to be segmented."
-        box = self.level0(np.column_stack([across[:2], down[:2]]))
+    def window(self, across: np.ndarray, down: np.ndarray) -> np.ndarray | None:
+        "The corners of the part to segment of the patch with these spans, or None if there is none."
+        patch = np.column_stack([across[:2], down[:2]])
         if self.regions is not None:
-            return self.regions.intersects(shapely.box(*box.ravel()))
-        (x0, y0), (x1, y1) = self._cells(box)
+            if not self.reach.intersects(box := shapely.box(*self.level0(patch).ravel())):
+                return None
+            low, high = (np.reshape(self.reach.intersection(box).bounds, (2, 2)) - self.corner_px) / self.step
+            return np.array([low // 16 * 16, high // 16 * 16 + 16]).astype(int).clip(*patch)
+        (x0, y0), (x1, y1) = self._cells(self.level0(patch))
         seen = self.kinds[y0 : y1 + 1, x0 : x1 + 1]
-        return bool((seen != Kind.black).mean() > 0.1 if self.small else (seen == Kind.tissue).any())
+        return patch if ((seen != Kind.black).mean() > 0.1 if self.small else (seen == Kind.tissue).any()) else None
 
     def keeps(self, xy_px: np.ndarray) -> np.ndarray:
         "Which of the nuclei at these level-0 positions count."
@@ -151,26 +151,31 @@ def segment_slide(
     scope, (begin, unwritten) = Scope(slide, regions), progress(folder)
     stitcher = Stitcher(scope.size_px, spec.patch_px, spec.stride_px, spec.merge_iou)
     rows, columns = stitcher.rows, stitcher.columns
-    patches = [(r, c) for r in range(len(rows)) for c in range(len(columns)) if scope.wants(columns[c], rows[r])]
-    todo = [patch for patch in patches if patch[0] >= begin]
+    windows = {(r, c): scope.window(columns[c], rows[r]) for r, c in np.ndindex(len(rows), len(columns))}
+    patches = {
+        patch: window for patch, window in windows.items() if window is not None and np.diff(window, axis=0).all()
+    }
+    todo = [window for (row, _), window in patches.items() if row >= begin]
 
-    def read(patch: tuple[int, int]) -> np.ndarray:
-        start, stop = np.column_stack([columns[patch[1], :2], rows[patch[0], :2]])
-        return slide.read(scope.level0(start), stop - start, NUCLEI_MPP)
+    def read(window: np.ndarray) -> np.ndarray:
+        return slide.read(scope.level0(window[0]), window[1] - window[0], NUCLEI_MPP)
 
     def sample() -> np.ndarray:
-        return np.concatenate([read(patch)[::4, ::4].reshape(-1, 3) for patch in patches[:: len(patches) // 64 + 1]])
+        return np.concatenate(
+            [read(w)[::4, ::4].reshape(-1, 3) for w in list(patches.values())[:: len(patches) // 64 + 1]]
+        )
 
-    _announce(
-        slide.file.slide_id, spec, device, sum(np.ptp(rows[r, :2]) * np.ptp(columns[c, :2]) for r, c in todo) / 1e6
-    )
+    _announce(slide.file.slide_id, spec, device, sum(np.diff(window, axis=0).prod() for window in todo) / 1e6)
     segment, images = load_segmenter(spec, device, sample) if todo else None, read_ahead(read, todo)
-    wanted = set(todo)
-    for row in tqdm(range(begin, len(rows)), slide.file.slide_id, unit="row", leave=False, delay=3):
+    for row in tqdm(range(begin, len(rows)), slide.file.slide_id, unit="row", leave=False, delay=5):
         for column in range(len(columns)):
-            if segment and (row, column) in wanted:
-                found = segment(next(images))
-                stitcher.add(row, column, found.labels, _notes(found))
+            if segment and (row, column) in patches:
+                found, (start, stop) = segment(next(images)), patches[row, column]
+                around = [
+                    (start[1] - rows[row, 0], rows[row, 1] - stop[1]),
+                    (start[0] - columns[column, 0], columns[column, 1] - stop[0]),
+                ]
+                stitcher.add(row, column, np.pad(found.labels, around), _notes(found))
         finished = stitcher.finish(row + 1)
         if row >= unwritten:  # the rows before it were run only to get back their unfinished nuclei
             _write_row(folder, row, finished, scope, stitcher.first_open_row(row + 1))

@@ -5,7 +5,6 @@
 # %% ../nbs/lib/segmenters.ipynb #17412261
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,21 +15,20 @@ import cv2
 import numpy as np
 
 from .encoder_table import fetch
-from .files import InputError, content_digest, shipped, some
+from .files import InputError, content_digest, shipped
 from .settings import NucleiSettings, suggest
 
 if TYPE_CHECKING:
     from pleo_stage.compact import CompactNet
 
 # %% auto #0
-__all__ = ['NUCLEI_MPP', 'COARSEST_MPP', 'SECONDS_A_MEGAPIXEL', 'SegmenterSpec', 'find_segmenter', 'Segmented', 'cellpose_limits',
-           'load_segmenter']
+__all__ = ['NUCLEI_MPP', 'COARSEST_MPP', 'SECONDS_A_MEGAPIXEL', 'SegmenterSpec', 'find_segmenter', 'Segmented', 'load_segmenter']
 
 # %% ../nbs/lib/segmenters.ipynb #ed3c7578
 NUCLEI_MPP = 0.25
 COARSEST_MPP = 0.75
-_GRIDS = {"compact": (1536, 1408), "cellpose-sam": (240, 208)}
-SECONDS_A_MEGAPIXEL = {"compact": 0.25, "cellpose-sam": 40.0}  # on two CPU cores, for the estimate
+_GRIDS = {"compact": (1536, 1408), "cellpose-sam": (1376, 1312)}
+SECONDS_A_MEGAPIXEL = {"compact": 0.25, "cellpose-sam": 25.0}  # on two CPU cores, for the estimate
 
 
 @dataclass(frozen=True)
@@ -81,45 +79,22 @@ def _compact(weights: Path, digest: str, device: str) -> CompactNet:
 
 @lru_cache(maxsize=1)
 def _cellpose(weights: Path, digest: str, device: str) -> Any:
-    import torch
+    from pleo_stage.cellpose_sam import load_cellpose
 
-    from pleo_stage.compute import fast_dtype, pick_device, read_tensors
-
-    logging.getLogger("cellpose").setLevel(logging.ERROR)
-    from cellpose.models import CellposeModel
-
-    saved, where = read_tensors(weights), pick_device(device)
-    given = {key.removeprefix("module.") for key in saved} if isinstance(saved, dict) else set()
-    del saved
-    try:
-        model = CellposeModel(
-            pretrained_model=str(weights), device=where, use_bfloat16=fast_dtype(where) == torch.bfloat16
-        )
-    except (ValueError, RuntimeError, KeyError) as error:
-        raise InputError(f"{weights} is not a Cellpose-SAM checkpoint ({error}). Give the file called cpsam.") from None
-    if missing := [key for key in model.net.state_dict() if key not in given and not key.startswith("diam_")]:
-        raise InputError(
-            f"{weights} lacks {some(missing, 3)}, which would stay random. Give a whole Cellpose-SAM checkpoint."
-        )
-    return model
-
-# %% ../nbs/lib/segmenters.ipynb #0069af7a
-def cellpose_limits(sample: np.ndarray) -> np.ndarray:
-    "The 1st and 99th percentile of each channel, (3, 2), kept far enough apart that glass stays flat."
-    low, high = np.percentile(sample.reshape(-1, 3), [1, 99], axis=0)
-    return np.column_stack([np.minimum(low, high - 60), high])
+    return load_cellpose(weights, device)
 
 
 def load_segmenter(
     spec: SegmenterSpec, device: str, sample: Callable[[], np.ndarray]
 ) -> Callable[[np.ndarray], Segmented]:
     "The function that segments one slide's patches. `sample` gives some of the slide's pixels, if they are needed."
+    from pleo_stage.cellpose_sam import cellpose_flows, cellpose_masks, contrast_limits
     from pleo_stage.compact import instances, run_network
 
     base = find_segmenter(NucleiSettings())
     describer = _compact(base.weights, base.digest, device)
     network: Any = (_compact if spec.kind == "compact" else _cellpose)(spec.weights, spec.digest, device)
-    limits = cellpose_limits(sample()) if spec.kind == "cellpose-sam" else None
+    limits = contrast_limits(sample()) if spec.kind == "cellpose-sam" else None
 
     def segment(rgb: np.ndarray) -> Segmented:
         height, width = rgb.shape[:2]
@@ -127,8 +102,7 @@ def load_segmenter(
         half = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
         maps, features = run_network(describer, half)
         if limits is not None:
-            masks = network.eval(rgb, channel_axis=2, normalize={"normalize": True, "lowhigh": limits})[0]
-            return Segmented(masks.astype(np.int32).reshape(height, width), half, features)  # uint16 would wrap
+            return Segmented(cellpose_masks(cellpose_flows(network, rgb, limits), network.device), half, features)
         return Segmented(
             instances(maps if network is describer else run_network(network, half)[0])[:height, :width], half, features
         )

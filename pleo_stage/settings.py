@@ -19,7 +19,8 @@ from .files import InputError, check_version
 # %% auto #0
 __all__ = ['SETTINGS_VERSION', 'Names', 'Numbers', 'Share', 'Count', 'Positive', 'Candidate', 'PAPER', 'Section', 'StudySettings',
            'CohortSettings', 'FeatureSettings', 'FinetuneSettings', 'MilSettings', 'ExternalSettings', 'NucleiSettings',
-           'SpreadSettings', 'PleomorphismSettings', 'Settings', 'suggest', 'changed', 'load_settings']
+           'SpreadSettings', 'AttributeSettings', 'CaseSettings', 'PleomorphismSettings', 'Settings', 'suggest',
+           'changed', 'load_settings']
 
 # %% ../nbs/lib/settings.ipynb #9e2047c8
 SETTINGS_VERSION = 1
@@ -157,6 +158,24 @@ class SpreadSettings(Section):
     folds: int = Field(default=5, ge=2)
 
 
+class AttributeSettings(Section):
+    table: str = ""
+    backbone: str = "phikon-v2"
+    blocks: int = Field(default=0, ge=0)  # 0 for all of them
+    input_px: int = Field(default=112, ge=28, le=448)
+    lora_rank: Count = 8
+    steps: Count = 300
+    batch_size: Count = 32
+    learning_rate: Positive = 1e-3
+    focal_gamma: float = Field(default=2.0, ge=0)
+    describe_up_to: int = Field(default=2000, ge=0)
+
+
+class CaseSettings(Section):
+    zoom_mm2: Positive = 4.0
+    compare_from: int = Field(default=30, ge=15)
+
+
 class PleomorphismSettings(Section):
     scale: str = "nottingham"
     min_nuclei: int = Field(default=20, ge=5)
@@ -171,7 +190,9 @@ class Settings(Section):
     external: ExternalSettings = ExternalSettings()
     nuclei: NucleiSettings = NucleiSettings()
     spread: SpreadSettings = SpreadSettings()
+    attributes: AttributeSettings = AttributeSettings()
     pleomorphism: PleomorphismSettings = PleomorphismSettings()
+    case: CaseSettings = CaseSettings()
     cohorts: dict[str, CohortSettings] = {}
 
 # %% ../nbs/lib/settings.ipynb #43292ceb
@@ -234,7 +255,7 @@ def _located(name: str, folder: Path) -> str:
 
 def _resolve(sections: dict[str, dict[str, Any]], folder: Path) -> None:
     for values in sections.values():
-        for key in values.keys() & {"encoder", "segmenter", "stain_reference", "scale"}:
+        for key in values.keys() & {"encoder", "segmenter", "stain_reference", "scale", "backbone", "table"}:
             values[key] = _located(values[key], folder)
         for key in values.keys() & {"slides", "features", "clinical", "marks", "annotations", "patches", "grades"}:
             values[key] = folder / Path(values[key]).expanduser()

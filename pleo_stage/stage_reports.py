@@ -45,6 +45,7 @@ def show_scores(report: Report, scored: Scored, study: StudySettings, who: str) 
         f"{metrics.value[2]:.3f}; always naming the commonest {scored.target} gives "
         f"{baselines.accuracy['majority class']:.3f}.", "lead",
     )  # fmt: skip
+    report.summary["headline"] = f"ROC AUC {metrics.value[0]:.3f}"
     if left_out := ", ".join(f"{n:,} with {why}" for why, n in scored.left_out.items() if n):
         report.text(f"Patients not scored: {left_out}.", "note")
     caption = f"Each {scored.target} against the rest. Bands are 95% intervals; dotted lines are chance."
@@ -131,9 +132,11 @@ def show_validation(report: Report, model: Path, study: StudySettings) -> pd.Dat
     best = pd.read_csv(model / "best_f1.csv", dtype={target: str}, keep_default_na=False).set_index(target)
     best.insert(0, "threshold in use", card["decision"]["thresholds"])
     order = " then ".join(reversed(classes))
+    tested = f"The probability of each {target}{' or a higher one' * card['decision']['cumulative']} is tested"
+    report.text(f"{tested}, for {order}. The first to pass its threshold is called; if none does, the most probable.")
     caption = (
-        f"The first {target} to pass its threshold is called, trying {order}. "
-        "Beside it: the 5% of points with the best F1 on the folds' precision-recall curves, as mean ± standard error."
+        "Beside the thresholds in use: the 5% of points with the best F1 on the folds' precision-recall curves, "
+        "as mean ± standard error."
     )
     shown = {
         readable(c): [f"{v:.3f} ± {se:.3f}" for v, se in zip(best[c], best[f"{c}_se"], strict=True)]

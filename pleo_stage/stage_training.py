@@ -27,10 +27,11 @@ from .staging import STAGES, parse_category
 from .tables import write_csv
 
 # %% auto #0
-__all__ = ['fit_members', 'train_model']
+__all__ = ['read_bags', 'to_patients', 'tumour_and_nodes', 'fit_members', 'train_model']
 
-# %% ../nbs/lib/stage_training.ipynb #e7a9bff5
-def _read_bags(files: Mapping[str, Path], cohort: Cohort) -> tuple[dict[str, np.ndarray], Identity, pd.DataFrame]:
+# %% ../nbs/lib/stage_training.ipynb #c7faff1b
+def read_bags(files: Mapping[str, Path], cohort: Cohort) -> tuple[dict[str, np.ndarray], Identity, pd.DataFrame]:
+    "Each usable patient's bag, the features' identity, and what went unused."
     slides, read = pair_slides(files, cohort), BagReader()
     by_patient = tqdm(
         slides[slides.unused == ""].groupby("patient_id").slide_id, "Reading bags", unit="patient", leave=False
@@ -51,9 +52,10 @@ def _read_bags(files: Mapping[str, Path], cohort: Cohort) -> tuple[dict[str, np.
     return bags, read.identity, unused
 
 
-def _patients(
+def to_patients(
     bags: dict[str, np.ndarray], cohort: Cohort, settings: MilSettings, group: str
 ) -> tuple[Patients, tuple[str, ...]]:
+    "The bags with their classes, strata and groups, and the names of the classes."
     ids = list(bags)
     labels, groups = cohort.column(settings.target)[ids], cohort.column(group)[ids] if group else pd.Series(ids, ids)
     classes = STAGES if settings.target == "stage" else tuple(sorted(set(labels)))
@@ -69,7 +71,7 @@ def _patients(
     return Patients([torch.from_numpy(bag) for bag in bags.values()], truth, strata, groups.to_numpy(str)), classes
 
 
-def _tumour_and_nodes(patients: pd.DataFrame) -> np.ndarray:
+def tumour_and_nodes(patients: pd.DataFrame) -> np.ndarray:
     "pT and pN as numbers, NaN where unknown. T4 is about the skin, not size, so it counts as T3."
     found = np.full((len(patients), 2), np.nan)
     for (row, column), text in np.ndenumerate(patients.reindex(columns=["pT", "pN"], fill_value="").to_numpy()):
@@ -77,11 +79,7 @@ def _tumour_and_nodes(patients: pd.DataFrame) -> np.ndarray:
             found[row, column] = parse_category(text, "tn"[column])
     return found.clip(max=3)
 
-# %% ../nbs/lib/stage_training.ipynb #40cea7ff
-def _decision(truth: np.ndarray, raw: np.ndarray, folds: np.ndarray, settings: MilSettings) -> Decision:
-    return Decision.fit(truth, raw[:, 0], folds, settings.calibrate, settings.thresholds, settings.review_band)
-
-
+# %% ../nbs/lib/stage_training.ipynb #c9e1e77f
 def fit_members(
     patients: Patients, folds: np.ndarray, extra: np.ndarray | None, settings: MilSettings, study: StudySettings
 ) -> list[tuple[Member, MilSettings]]:
@@ -104,24 +102,24 @@ def train_model(
     left_out: pd.DataFrame | None = None,  # slides that have no features, and why, for the account
 ) -> StageModel:
     "Train and validate a model, and write it to `folder` with its predictions and an account of the cohort."
-    bags, identity, unused = _read_bags(files, cohort)
-    (everyone, classes), ids, target = _patients(bags, cohort, settings, group), np.array(list(bags)), settings.target
+    bags, identity, unused = read_bags(files, cohort)
+    (everyone, classes), ids, target = to_patients(bags, cohort, settings, group), np.array(list(bags)), settings.target
     held = (
         deal(everyone, round(1 / settings.holdout), study.seed) == 0 if settings.holdout else np.zeros(len(ids), bool)
     )
     patients, learnt = everyone[np.flatnonzero(~held)], ids[~held]
     folds = deal(patients, settings.folds, study.seed)
-    extra = _tumour_and_nodes(cohort.patients.loc[learnt]) if target == "stage" else None
+    extra = tumour_and_nodes(cohort.patients.loc[learnt]) if target == "stage" else None
     members, chosen = zip(*fit_members(patients, folds, extra, settings, study), strict=True)
     raw = np.array([members[fold](bags[name])[0] for name, fold in zip(learnt, folds, strict=True)])
-    decision, truth, tables = _decision(patients.truth, raw, folds, settings), cohort.column(target), []
+    decision, truth, tables = Decision.fit(patients.truth, raw[:, 0], folds, settings), cohort.column(target), []
     slides = pair_slides(files, cohort)
     names = {*learnt, *slides.slide_id[slides.patient_id.isin(learnt)]}
     model = StageModel(list(members), classes, decision, identity, settings, sorted(map(patient_digest, names)))
     for fold in range(settings.folds):
         rest = folds != fold
         own = (
-            _decision(patients.truth[rest], raw[rest], folds[rest], settings)
+            Decision.fit(patients.truth[rest], raw[rest, 0], folds[rest], settings)
             if settings.selection == "inner"
             else decision
         )

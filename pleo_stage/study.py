@@ -53,7 +53,12 @@ CHAPTERS = {
     ),
     "05_mil": Chapter("Stage model", _STAGES, _staged),
     "06_external": Chapter("External validation", _STAGES, _staged),
+    "07_attributes": Chapter("Attributes", _MARKS, _marked),
     "08_pleomorphism": Chapter("Pleomorphism", "slides at 20x or finer", _fine),
+    "09_case": Chapter(
+        "One case", "a clinical table of stages, and slides at 20x or finer",
+        lambda c: _staged(c) and not c.features and c.generated in ("", "semmelweis"),
+    ),
 }  # fmt: skip
 
 # %% ../nbs/lib/study.ipynb #1492b157

@@ -12,16 +12,21 @@ from .palette import GREY, PALETTE, as_rgb, scale_bar_um
 from .tiling import OVERVIEW_MPP, Kind, Tiling
 
 # %% auto #0
-__all__ = ['THUMBNAIL_PX', 'PATCH_COLOURS', 'thumbnail', 'tiling_thumbnail']
+__all__ = ['THUMBNAIL_PX', 'PATCH_COLOURS', 'small_jpeg', 'thumbnail', 'tiling_thumbnail']
 
 # %% ../nbs/lib/thumbnails.ipynb #51c7555a
 THUMBNAIL_PX = 400
 
 
-def _fitted(rgb: np.ndarray) -> tuple[np.ndarray, float]:
-    zoom = THUMBNAIL_PX / max(rgb.shape)
+def _fitted(rgb: np.ndarray, side_px: int = THUMBNAIL_PX) -> tuple[np.ndarray, float]:
+    zoom = side_px / max(rgb.shape)
     size = [max(1, round(side * zoom)) for side in rgb.shape[1::-1]]
     return cv2.resize(rgb, size, interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC), zoom
+
+
+def small_jpeg(rgb: np.ndarray, side_px: int) -> bytes:
+    "A JPEG of `rgb`, with its longer side `side_px`."
+    return cv2.imencode(".jpg", _fitted(rgb, side_px)[0][..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
 
 
 def thumbnail(rgb: np.ndarray, mpp: float) -> bytes:
@@ -36,7 +41,7 @@ def thumbnail(rgb: np.ndarray, mpp: float) -> bytes:
     cv2.putText(
         small, text.replace("µ", "u"), (end + 8, y + 5), cv2.FONT_HERSHEY_SIMPLEX, 0.55, (0, 0, 0), 1, cv2.LINE_AA
     )
-    return cv2.imencode(".jpg", small[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()
+    return small_jpeg(small, max(small.shape))
 
 # %% ../nbs/lib/thumbnails.ipynb #02e9d64d
 PATCH_COLOURS = {"kept": PALETTE[0], "little tissue": GREY, "pen": PALETTE[1], "black": PALETTE[4], "fold": PALETTE[3]}

@@ -35,6 +35,7 @@ def show_tiling(report: Report, folder: Path, settings: FeatureSettings) -> None
         f"{ok.sum():,} of {len(slides):,} slides gave {slides.kept.sum():,} patches of {settings.patch_px} px at "
         f"{settings.patch_mpp:g} µm/px. {spoiled.sum():,} patches were dropped for pen, black areas or folds.", "lead",
     )  # fmt: skip
+    report.summary["headline"] = f"{slides.kept.sum():,} patches"
     figure, (sizes, fates) = panels(2, size=(4.4, 2.7))
     sizes.hist(slides.kept, bins=min(30, 1 + slides.kept.nunique()), color=PALETTE[0], rwidth=0.92)
     sizes.set(xlabel="Patches kept", ylabel="Slides")

@@ -70,7 +70,9 @@ def test_ciga_checkpoint_is_unwrapped_and_fed_with_halves(tmp_path):
     network.fc = torch.nn.Identity()
     expected = network(torch.tensor(PATCHES).permute(0, 3, 1, 2) / 127.5 - 1).detach()
     assert np.allclose(
-        Encoder(find_encoder(str(tmp_path / "c.ckpt"))).frozen("cpu", "float32").encode(PATCHES, "float32"), expected, atol=1e-3
+        Encoder(find_encoder(str(tmp_path / "c.ckpt"))).frozen("cpu", "float32").encode(PATCHES, "float32"),
+        expected,
+        atol=1e-3,
     )
 
 
@@ -103,7 +105,9 @@ def test_a_timm_name_and_a_module_prefix_give_timms_own_features(tmp_path):
     mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
     expected = network(((torch.tensor(PATCHES) / 255 - mean) / std).permute(0, 3, 1, 2)).detach()
     for name in ("resnet18.a1_in1k", str(tmp_path / "w.pth")):
-        assert np.allclose(Encoder(find_encoder(name)).frozen("cpu", "float32").encode(PATCHES, "float32"), expected, atol=1e-3)
+        assert np.allclose(
+            Encoder(find_encoder(name)).frozen("cpu", "float32").encode(PATCHES, "float32"), expected, atol=1e-3
+        )
 
 
 def test_a_gated_model_says_how_to_get_it(monkeypatch):

@@ -165,16 +165,14 @@ def test_own_compact_weights_are_used(slide, tmp_path):
 
 
 def test_cellpose_sam_on_its_real_architecture(tmp_path, monkeypatch):
-    from cellpose import models, vit
+    from cellpose import core, vit
 
     with torch.device("meta"):
         shapes = vit.CPSAM().state_dict()
     weights = {key: torch.tensor(0.001).expand(value.shape) for key, value in shapes.items()}
     torch.save(weights, path := tmp_path / "cpsam")
-    spec, seen, run_net = find_segmenter(NucleiSettings(segmenter=str(path))), [], models.run_net
-    monkeypatch.setattr(
-        models, "run_net", lambda net, x, **options: seen.append(x.copy()) or run_net(net, x, **options)
-    )
+    spec, seen, run_net = find_segmenter(NucleiSettings(segmenter=str(path))), [], core.run_net
+    monkeypatch.setattr(core, "run_net", lambda net, x, **options: seen.append(x.copy()) or run_net(net, x, **options))
     segment, bare = load_segmenter(spec, "cpu", lambda: RGB), np.full((240, 240, 3), 244, np.uint8)
     bare[:40, :40] = RGB[:40, :40]
     found = [segment(patch).labels for patch in (RGB[:240, :240], bare)]

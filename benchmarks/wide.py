@@ -1,0 +1,148 @@
+"""Every command, chapter and main call, on usual and on large input, with peak memory.
+
+python benchmarks/wide.py [PART ...]
+"""
+
+import argparse
+import cProfile
+import pstats
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from common import BIN, region, run, scratch, timed, write_bags, write_large_slide
+
+from pleo_stage.demo_tissue import Plan, make_scene, paint, write_slide
+from pleo_stage.files import remove, shipped
+from pleo_stage.study import CHAPTERS
+
+Rows = Iterator[tuple[str, tuple[float, float | None]]]  # what, (seconds, GB)
+cli = partial(run, BIN / "pleo-stage")
+
+
+def start(work: Path) -> Rows:
+    yield "`import pleo_stage`", min(run(sys.executable, "-c", "import pleo_stage") for _ in range(3))
+    yield "`--help`", min(cli("--help") for _ in range(3))
+    yield "`init`", cli("init", work / "new")
+
+
+def tables(work: Path) -> Rows:
+    rng = np.random.default_rng(0)
+    for n in (1000, 10_000):
+        table = pd.DataFrame(rng.dirichlet([2, 2, 2], n), columns=["p_I", "p_II", "p_III"])
+        table.assign(patient_id=range(n), stage=rng.choice(["IA", "IIB", "III"], n)).to_csv(work / "t.csv", index=False)
+        yield f"`cohort`, {n:,} patients", cli("cohort", work / "t.csv", "-o", work / "cohort.csv")
+        yield f"`evaluate`, {n:,} patients", cli("evaluate", work / "t.csv", "-o", work / "evaluated")
+
+
+def features(work: Path) -> Rows:
+    command = partial(cli, "features", "--encoder", "resnet50", "-o")
+    slide = write_large_slide(work / "large.svs", 80_000, 60_000)
+    (work / "ten").mkdir()
+    for number in range(10):
+        (work / f"ten/{number}.svs").symlink_to(slide)
+    yield "`features`, ResNet-50, a slide of 80,000 x 60,000 px", command(work / "one", slide)
+    yield "`features`, ten such slides", command(work / "all", work / "ten")
+    rng = np.random.default_rng(0)
+    write_slide(work / "tiny.svs", paint(rng, make_scene(rng, Plan((256, 256))), 4.0)[0], 4.0, (1,))
+    (work / "many").mkdir()
+    for number in range(10_000):
+        (work / f"many/{number}.svs").symlink_to(work / "tiny.svs")
+    (work / "tiny.ini").write_text("[features]\npatch_px = 64")
+    many = ["features", work / "many", "--encoder", "resnet18", "-o", work / "bags", "--settings", work / "tiny.ini"]
+    yield "`features`, 10,000 one-patch slides", cli(*many)
+    yield "the same again, with nothing to do", cli(*many)
+
+
+def stage(work: Path) -> Rows:
+    for name, patients in [("usual", 280), ("large", 2800)]:
+        labels = write_bags(work / name, patients, 380, 1024)
+        yield (
+            f"`train`, {patients:,} bags of 380 x 1024",
+            cli("train", work / name, "--labels", labels, "-o", work / "model"),
+        )
+    yield "`predict`, 280 such bags", cli("predict", work / "model", work / "usual", "-o", work / "out")
+    for number, path in enumerate(sorted((work / "large").iterdir())):
+        (work / f"large/again{number}.npy").symlink_to(path)
+    yield (
+        "`predict`, 5,600 bags, 2.1 million patches",
+        cli("predict", work / "model", work / "large", "-o", work / "out"),
+    )
+
+
+def nuclei(work: Path) -> Rows:
+    from pleo_stage import nuclei_command
+    from pleo_stage.segmentation import segment_slides
+    from pleo_stage.settings import Settings
+    from pleo_stage.slides import find_slides
+
+    write_slide(slide := work / "region.svs", region(3000), 0.25)
+    table, settings = nuclei_command.nuclei([slide], work / "warm").table("region"), Settings()
+    table.groupby("label").head(100)[["x", "y", "label"]].to_csv(work / "region.csv", index=False)
+
+    def afresh(marks: Path | None = None, whole: bool = True) -> None:
+        remove(work / "out")
+        if whole:
+            nuclei_command.nuclei([slide], work / "out", marks=marks)
+        else:
+            segment_slides(find_slides([slide]), {}, work / "out", settings.nuclei, settings.study)
+
+    yield f"Python, file to outlines, 3000 px, {len(table):,} nuclei", (timed(partial(afresh, whole=False)), None)
+    yield "Python, all of `nuclei` on it", (timed(afresh), None)
+    yield "Python, the same with marks", (timed(partial(afresh, work / "region.csv")), None)
+    with cProfile.Profile() as profile:
+        afresh(work / "region.csv")
+    ours = {("stitch.py", "add"), ("stitch.py", "finish"), ("labelling.py", "match_slides")}
+    spent = [row[3] for (file, _, name), row in pstats.Stats(profile).stats.items() if (Path(file).name, name) in ours]
+    yield "of which stitching and matching (under the profiler)", (sum(spent), None)
+    yield "`nuclei` on it", cli("nuclei", slide, "-o", work / "command")
+    large = write_large_slide(work / "large.svs", 9600, 9600, glass=False)
+    yield "`nuclei`, ten times the area", cli("nuclei", large, "-o", work / "large")
+
+
+def million(work: Path) -> Rows:
+    result = cli("nuclei", write_large_slide(work / "large.svs", 48_000, 48_000, glass=False), "-o", work / "out")
+    yield f"`nuclei`, {pd.read_csv(work / 'out/slides.csv').n_nuclei[0]:,} nuclei", result
+
+
+def case(work: Path) -> Rows:
+    rng = np.random.default_rng(0)
+    for number in range(24):
+        write_slide(work / f"slides/P{number}.svs", paint(rng, make_scene(rng, Plan((896, 896))), 4.0)[0], 4.0)
+    pd.DataFrame({"patient_id": [f"P{n}" for n in range(24)], "stage": [1, 2, 3] * 8}).to_csv(
+        work / "l.csv", index=False
+    )
+    cli("features", work / "slides", "--encoder", "resnet50", "-o", work / "bags")
+    cli("train", work / "bags", "--labels", work / "l.csv", "-o", work / "model")
+    slide = write_large_slide(work / "large.svs", 80_000, 60_000)
+    yield "`case`, ResNet-50, a slide of 80,000 x 60,000 px", cli("case", work / "model", slide, "-o", work / "out")
+
+
+def chapters(work: Path) -> Rows:
+    yield "`demo`", cli("demo", work)
+    yield "`demo` again", cli("demo", work)
+    for chapter in CHAPTERS:
+        yield (
+            f"papermill `{chapter}`, steps cached",
+            run(BIN / "papermill", shipped("nbs") / f"{chapter}.ipynb", "_out.ipynb", cwd=work),
+        )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (start, tables, features, stage, nuclei, million, case, chapters)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    names = parser.parse_args().parts or parts
+    with scratch() as work:
+        for name in names:
+            (folder := Path(work, name)).mkdir()
+            for what, (seconds, gigabytes) in parts[name](folder):
+                print(f"| {what} | {seconds:.3g} s | {f'{gigabytes:.2f} GB' if gigabytes else ''} |", flush=True)
+            remove(folder)
+
+
+if __name__ == "__main__":
+    main()
