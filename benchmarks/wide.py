@@ -46,15 +46,18 @@ def features(work: Path) -> Rows:
         (work / f"ten/{number}.svs").symlink_to(slide)
     yield "`features`, ResNet-50, a slide of 80,000 x 60,000 px", command(work / "one", slide)
     yield "`features`, ten such slides", command(work / "all", work / "ten")
+
+
+def many(work: Path) -> Rows:
     rng = np.random.default_rng(0)
     write_slide(work / "tiny.svs", paint(rng, make_scene(rng, Plan((256, 256))), 4.0)[0], 4.0, (1,))
     (work / "many").mkdir()
     for number in range(10_000):
         (work / f"many/{number}.svs").symlink_to(work / "tiny.svs")
     (work / "tiny.ini").write_text("[features]\npatch_px = 64")
-    many = ["features", work / "many", "--encoder", "resnet18", "-o", work / "bags", "--settings", work / "tiny.ini"]
-    yield "`features`, 10,000 one-patch slides", cli(*many)
-    yield "the same again, with nothing to do", cli(*many)
+    command = ["features", work / "many", "--encoder", "resnet18", "-o", work / "bags", "--settings", work / "tiny.ini"]
+    yield "`features`, 10,000 one-patch slides", cli(*command)
+    yield "the same again, with nothing to do", cli(*command)
 
 
 def stage(work: Path) -> Rows:
@@ -104,8 +107,21 @@ def nuclei(work: Path) -> Rows:
 
 
 def million(work: Path) -> Rows:
-    result = cli("nuclei", write_large_slide(work / "large.svs", 48_000, 48_000, glass=False), "-o", work / "out")
-    yield f"`nuclei`, {pd.read_csv(work / 'out/slides.csv').n_nuclei[0]:,} nuclei", result
+    """All but the segmenting, whose memory does not depend on the slide: one region's nuclei are laid out 225 times."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    write_slide(work / "region.svs", region(3000), 0.25)
+    cli("nuclei", work / "region.svs", "-o", work / "out")
+    store = work / "out/.work/region"
+    nuclei = pa.concat_tables(pq.read_table(part) for part in sorted(store.glob("0*.parquet")))
+    for number, (x, y) in enumerate(np.ndindex(15, 15)):
+        moved = nuclei.set_column(0, "x", [nuclei["x"].to_numpy() + 3000 * x])
+        pq.write_table(moved.set_column(1, "y", [nuclei["y"].to_numpy() + 3000 * y]), store / f"{number:06d}.parquet")
+    yield (
+        f"`nuclei`, from {225 * len(nuclei):,} outlines to every file",
+        cli("nuclei", work / "region.svs", "-o", work / "out"),
+    )
 
 
 def case(work: Path) -> Rows:
@@ -132,7 +148,7 @@ def chapters(work: Path) -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start, tables, features, stage, nuclei, million, case, chapters)}
+    parts = {part.__name__: part for part in (start, tables, features, many, stage, nuclei, million, case, chapters)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     names = parser.parse_args().parts or parts

@@ -41,7 +41,7 @@ def _inputs(found: Segmentation, wanted: pd.DataFrame) -> tuple[np.ndarray, np.n
         )
     return crops, measured
 
-
+# %% ../nbs/lib/attribute_steps.ipynb #2108e146
 def attributes_step(study: Study, cohort: str) -> Path:
     "`held_out.parquet` with the truth and each way's calls, `nuclei.parquet`, and `scores.json`."
     (found, marks), settings, run = matching_step(study, cohort), study.settings.attributes, study.settings.study

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +40,19 @@ def attributes_of(labels: pd.Series, table: str = "") -> pd.DataFrame:
     path = Path(table) if table else shipped("assets/attributes.csv")
     rows = read_table(path, {"class": [], "broad": []}, [["class", "broad"]])
     names = [name for name in rows if plain(name) not in ("class", "broad")]
-    found = rows[names].map(lambda cell: _YES_NO.get(cell.casefold())).assign(broad=rows.broad.str.casefold())
+    found = (
+        rows[names]
+        .map(lambda cell: _YES_NO.get(re.sub(r"[.,]0+$", "", cell.casefold())))
+        .assign(broad=rows.broad.str.casefold())
+    )
     keys = rows["class"].map(plain)
-    if (bad := found.isna().any(axis=1) | ~found.broad.isin(BROAD) | keys.duplicated()).any():
+    for name in found.columns[found.isna().any()]:
+        line = found[name].isna().idxmax()
         raise InputError(
-            f"{path}, line {bad.idxmax()}: give each class once, with one of {some(BROAD)}, and 0 or 1 for "
-            "each attribute."
+            f"{path}, line {line}: the attribute '{name}' is '{rows[name][line]}'. Write 0 or 1, or delete the column."
         )
+    if (bad := ~found.broad.isin(BROAD) | keys.duplicated()).any():
+        raise InputError(f"{path}, line {bad.idxmax()}: give each class once, with a broad class of {some(BROAD)}.")
     if unknown := sorted(set(labels[~labels.map(plain).isin(keys)])):
         raise InputError(
             f"{path} lacks the classes {some(unknown)}. Add them to a copy of it, and set table under [attributes]."
@@ -176,10 +183,11 @@ def predict_attributes(
     broad, answers = pd.Index(BROAD).get_indexer(truth.broad), truth[names].to_numpy(int)[atypical]
     tasks = [(crops[:n], broad[:, None], len(BROAD)), (crops[atypical], answers, 2)]
     tasks += [(crops[atypical], answers[:, [i]], 2) for i in range(len(names))]
-    first, together, *apart = (
-        train_task(backbone, *task, settings, study).answer(crops[n:])
-        for task in tqdm(tasks, "Adapters", unit="adapter")
+    networks = (
+        train_task(backbone, x, y, choices, settings, study)
+        for x, y, choices in tqdm(tasks, "Adapters", unit="adapter")
     )
+    first, together, *apart = (network.answer(crops[n:]) for network in networks)
     plainly = [_measured(measurements[atypical], column, measurements[n:]) for column in answers.T]
     found = [
         (first[:, 0], together),

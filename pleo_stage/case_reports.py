@@ -56,14 +56,14 @@ def case_sentence(case: dict[str, Any], target: str) -> str:
 # %% ../nbs/lib/case_reports.ipynb #ffbcbac7
 _MOST_SLIDES = 12
 
-
+# %% ../nbs/lib/case_reports.ipynb #16a0d737
 def _heatmap(slide: Slide, patches: pd.DataFrame, side_um: float) -> tuple[np.ndarray, float, np.ndarray]:
     "A picture of the slide, its scale, and each patch's corners in it."
     mpp = slide.mpp * slide.size_px.max() / 1100
     corners = (patches[["x", "y"]].to_numpy() - slide.origin_px) * slide.mpp / mpp
     return slide.overview(mpp), mpp, corners[:, None] + np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * side_um / mpp
 
-
+# %% ../nbs/lib/case_reports.ipynb #c0ebc686
 def _show_attention(report: Report, found: Case, case: dict[str, Any], card: dict[str, Any]) -> None:
     patches, classes = pd.DataFrame(case["patches"]), card["classes"]
     names = patches.groupby("slide_id").attention.sum().nlargest(_MOST_SLIDES).index
@@ -108,7 +108,7 @@ def _show_attention(report: Report, found: Case, case: dict[str, Any], card: dic
     report.gallery(pictures, "The most attended patches.")
     report.table(patches, "patches", "Their positions in level-0 pixels. All patches are in patches.csv.", top)
 
-
+# %% ../nbs/lib/case_reports.ipynb #f125375b
 def _show_nuclei(report: Report, found: Case, case: dict[str, Any]) -> None:
     report.text("The nuclei there", "heading")
     zoomed = (

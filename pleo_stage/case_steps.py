@@ -19,7 +19,7 @@ from .external import refuse_overlap
 from .features import BagReader, read_places
 from .files import InputError, content_digest, shipped, some
 from .pleomorphism import load_scale, score_nuclei
-from .predictions import patient_digest, read_card
+from .predictions import p_columns, patient_digest, read_card
 from .segmenters import COARSEST_MPP, find_segmenter
 from .stage_steps import features_step, model_step
 from .study import Study
@@ -96,16 +96,19 @@ def case_step(study: Study, name: str, patient: str | None = None) -> Case:
 # %% ../nbs/lib/case_steps.ipynb #84327b67
 def _out_of_fold(joined: _Joined) -> tuple[np.ndarray, dict[str, pd.DataFrame]]:
     "Each fine patient's probabilities and attended patches, from networks that never saw them."
-    from pleo_stage.stage_model import StageModel
+    from pleo_stage.stage_model import StageModel, raw_probabilities
 
     model, p, patches = StageModel.load(joined.model), [], {}
-    parts = pd.read_parquet(joined.model / "validation.parquet").set_index("patient_id").part
+    validation = pd.read_parquet(joined.model / "validation.parquet").set_index("patient_id")
     for patient in joined.fine:
-        part = parts.get(patient, "hold-out") if joined.own else "hold-out"
-        raw, attention = (model if part == "hold-out" else model.members[int(part.split()[1]) - 1])(
-            BagReader()(joined.patients[patient].values())
+        trained = joined.own and validation.part[patient] != "hold-out"
+        networks = [model.networks[int(validation.part[patient].split()[1]) - 1]] if trained else model.networks
+        raw, attention = raw_probabilities(networks, model.linear, BagReader()(joined.patients[patient].values()))
+        p.append(
+            validation.loc[patient, p_columns(model.classes)].to_numpy(float)
+            if trained
+            else model.decision(raw[None])[0][0]
         )
-        p.append(raw[0])
         patches[patient] = attended_patches(joined.patients[patient], attention)
     return np.array(p), patches
 
@@ -113,7 +116,7 @@ def _out_of_fold(joined: _Joined) -> tuple[np.ndarray, dict[str, pd.DataFrame]]:
 def _scores(study: Study, joined: _Joined, chosen: dict[str, pd.DataFrame], side_um: float, work: Path) -> np.ndarray:
     "Each patient's pleomorphism in their `chosen` patches, or NaN."
     from pleo_stage.case_analysis import zoom_in
-    from pleo_stage.classifiers import classify_slide, load_classifier
+    from pleo_stage.classifiers import classify_slide, clear_types, load_classifier
 
     found, settings = (
         zoom_in(pd.concat(chosen.values()), side_um, joined.slides, work, study.settings),
@@ -122,7 +125,7 @@ def _scores(study: Study, joined: _Joined, chosen: dict[str, pd.DataFrame], side
     classifier, ok, scale, scores = load_classifier(), set(found.ok), load_scale(settings.scale), []
     for patches in chosen.values():
         slides = [found.nuclei(name) for name in patches.slide_id.unique() if name in ok]
-        tables = [nuclei.table.assign(cell_type=classify_slide(classifier, nuclei).label) for nuclei in slides]
+        tables = [nuclei.table.assign(cell_type=clear_types(classify_slide(classifier, nuclei))) for nuclei in slides]
         scores.append(score_nuclei(pd.concat(tables), scale, settings).get("score", np.nan) if tables else np.nan)
     return np.array(scores)
 

@@ -5,6 +5,8 @@
 # %% ../nbs/lib/classifiers.ipynb #2c44b6a3
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +20,15 @@ from .match import MATCHED
 from .nuclei_store import Nuclei
 from .nucleus_inputs import DESCRIPTION_WIDTH, crop_size_px, inputs_of
 from .palette import UNKNOWN
+from .projection import standardised
 from .segmentation import Segmentation
 from .segmenters import find_segmenter
 from .settings import NucleiSettings, SpreadSettings, StudySettings
 from .siamese import DESCRIPTORS, Classifier, Embedder, held_out_calls, unknown_threshold
 
 # %% auto #0
-__all__ = ['CLASSIFIER_VERSION', 'mark_folds', 'train_classifier', 'classify_slide', 'worth_marking', 'save_classifier',
-           'load_classifier']
+__all__ = ['CLASSIFIER_VERSION', 'mark_folds', 'train_classifier', 'classify_slide', 'clear_types', 'worth_marking',
+           'save_classifier', 'load_classifier']
 
 # %% ../nbs/lib/classifiers.ipynb #f6ba92d6
 def mark_folds(marked: pd.DataFrame, folds: int) -> np.ndarray:
@@ -59,11 +62,27 @@ def classify_slide(classifier: Classifier, nuclei: Nuclei) -> pd.DataFrame:
     parts = [classifier(inputs_of(nuclei, rows[i : i + chunk], classifier.crop_px)) for i in range(0, len(rows), chunk)]
     return pd.concat(parts, ignore_index=True)
 
+# %% ../nbs/lib/classifiers.ipynb #a3695562
+def clear_types(calls: pd.DataFrame) -> pd.Series:
+    "The labels of `calls`, with an empty string where another class came near."
+    return calls.label.where(calls.lead > 0.3, "")
+
 # %% ../nbs/lib/classifiers.ipynb #204a143f
-def worth_marking(calls: pd.DataFrame, count: int) -> pd.Index:
-    "The `count` rows of `calls` to mark next."
-    place = calls.groupby("nearest").lead.rank(method="first")
-    return place.sort_values(kind="stable").index[:count]
+def worth_marking(calls: pd.DataFrame, count: int, described: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    "The `count` rows of `calls` to mark next. `described` gives the descriptions of rows."
+    from scipy.cluster.vq import kmeans2
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    doubtful = (
+        calls.groupby("nearest").lead.rank(method="first").sort_values(kind="stable").index[: 20 * count].to_numpy()
+    )
+    if len(doubtful) <= count:
+        return doubtful
+    x = standardised(described(doubtful))
+    with warnings.catch_warnings(action="ignore"):  # an empty cluster keeps its starting point
+        centres, _ = kmeans2(x, x[:: len(x) // count][:count], minit="matrix")
+    return doubtful[linear_sum_assignment(cdist(centres, x))[1]]
 
 # %% ../nbs/lib/classifiers.ipynb #e76eb7bc
 CLASSIFIER_VERSION = 1

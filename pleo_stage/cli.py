@@ -173,7 +173,7 @@ def evaluate(
 # %% ../nbs/lib/cli.ipynb #065e41d2
 Labels = Option(help="A table with slide_id, patient_id and stage, or a clinical table.")
 
-
+# %% ../nbs/lib/cli.ipynb #3988c305
 @app.command()
 def train(
     features: Annotated[Path, Argument(help="A folder of .h5, .pt or .npy bags named by slide.")],
@@ -220,7 +220,7 @@ def predict(
     )
     raise typer.Exit(not all_read)
 
-# %% ../nbs/lib/cli.ipynb #3988c305
+# %% ../nbs/lib/cli.ipynb #e5ae0edb
 @app.command()
 def nuclei(
     slides: Slides,
@@ -249,7 +249,7 @@ def nuclei(
         out,
     )
 
-# %% ../nbs/lib/cli.ipynb #e5ae0edb
+# %% ../nbs/lib/cli.ipynb #6eaa92e9
 @app.command()
 def case(
     model: Annotated[Path, Argument(help="A folder that train wrote.")],

@@ -16,7 +16,7 @@ from .exclusions import Rule, first_reason, nightingale_treated, stage_rules, tc
 from .files import InputError, some
 from .settings import suggest
 from .staging import STAGES, parse_stage, stage_from_tnm
-from .tables import is_missing, plain, read_table
+from .tables import is_missing, one_spelling, plain, read_table
 
 # %% auto #0
 __all__ = ['COLUMNS', 'CONFLICT', 'slide_key', 'Cohort', 'parse_column', 'read_cohort', 'pair_slides']
@@ -79,7 +79,7 @@ class Cohort:
         if plain(name) not in known:
             raise InputError(f"{self.path} has no column '{name}'. {suggest(name, self.patients.columns)}")
         values = self.patients[name if name in self.patients else known[plain(name)]]
-        return values.mask(values.map(is_missing) | (values == CONFLICT), "")
+        return one_spelling(values.mask(values.map(is_missing) | (values == CONFLICT), ""))
 
 # %% ../nbs/lib/cohorts.ipynb #6707056a
 def parse_column(table: pd.DataFrame, columns: list[str], parse: Callable[..., str], path: Path) -> pd.Series:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,29 +49,35 @@ def prevalence_thresholds(truth: np.ndarray, p: np.ndarray) -> np.ndarray:
     "Thresholds on `at_least(p)` under which each class is called about as often as it is true."
     return np.array([0, *(np.quantile(at_least(p)[:, c], np.mean(truth < c)) for c in range(1, p.shape[1]))])
 
-# %% ../nbs/lib/decisions.ipynb #ed5525ca
-def _scaled(p: np.ndarray, sharpness: float, shift: np.ndarray | tuple[float, ...]) -> np.ndarray:
-    logits = sharpness * np.log(p.clip(1e-9)) + np.asarray(shift)
+# %% ../nbs/lib/decisions.ipynb #c8691c32
+def _pooled(raw: np.ndarray, weights: Any, shift: Any) -> np.ndarray:
+    logits = np.einsum("npk,p->nk", np.log(raw.clip(1e-9)), weights) + shift
     odds = np.exp(logits - logits.max(1, keepdims=True))
     return odds / odds.sum(1, keepdims=True)
 
 
-def fit_calibration(truth: np.ndarray, p: np.ndarray) -> tuple[float, tuple[float, ...]]:
-    "The sharpness and shifts that make `p` fit `truth` best."
+def fit_calibration(truth: np.ndarray, raw: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    "The weights of the parts, and the shifts, that fit `truth` best."
     from scipy.optimize import minimize
 
-    def loss(x: np.ndarray) -> float:
-        return -np.log(_scaled(p, np.exp(x[0]), x[1:])[np.arange(len(p)), truth] + 1e-12).sum() + 0.5 * (x**2).sum()
+    parts, k = raw.shape[1:]
+    start = np.append(np.full(parts, 1 / parts), np.zeros(k))
 
-    best = minimize(loss, np.zeros(1 + p.shape[1])).x
-    return float(np.exp(best[0])), tuple(best[1:].tolist())
+    def loss(x: np.ndarray) -> float:
+        return (
+            -np.log(_pooled(raw, x[:parts], x[parts:])[np.arange(len(raw)), truth] + 1e-12).sum()
+            + 0.5 * ((x - start) ** 2).sum()
+        )
+
+    best = minimize(loss, start, bounds=[(0.02, None)] * parts + [(None, None)] * k).x.tolist()
+    return tuple(best[:parts]), tuple(best[parts:])
 
 # %% ../nbs/lib/decisions.ipynb #3967a24d
 @dataclass(frozen=True)
 class Decision:
     "How a model's raw probabilities become reported ones, a class and a flag."
 
-    sharpness: float
+    weights: tuple[float, ...]  # of the first parts of `raw`
     shift: tuple[float, ...]
     thresholds: tuple[float, ...]
     review_band: float
@@ -79,20 +86,22 @@ class Decision:
     @classmethod
     def fit(cls, truth: np.ndarray, raw: np.ndarray, folds: np.ndarray, settings: MilSettings) -> Decision:
         "Fit to out-of-fold probabilities."
-        sharpness, shift = fit_calibration(truth, raw) if settings.calibrate else (1.0, (0.0,) * raw.shape[1])
-        p, cumulative = (
-            _scaled(raw, sharpness, shift),
-            settings.thresholds == "prevalence" and settings.target == "stage",
-        )
+        raw = raw[:, : 1 + settings.linear]
+        even = (1 / raw.shape[1],) * raw.shape[1], (0.0,) * raw.shape[2]
+        weights, shift = fit_calibration(truth, raw) if settings.calibrate else even
+        p, cumulative = _pooled(raw, weights, shift), settings.thresholds == "prevalence" and settings.target == "stage"
         if settings.thresholds == "top_f1":
             cuts = top_f1_table(truth, p, folds).threshold.round(3).reindex(range(p.shape[1])).fillna(1)
         else:
             cuts = prevalence_thresholds(truth, p) if cumulative else np.ones(p.shape[1])
-        return cls(sharpness, shift, tuple(cuts.tolist()), settings.review_band, cumulative)
+        return cls(weights, shift, tuple(cuts.tolist()), settings.review_band, cumulative)
 
     def __call__(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "The probabilities, the class numbers, and which of them to review."
-        p, nudges = _scaled(raw, self.sharpness, self.shift), self.review_band * np.eye(raw.shape[1])
+        p, nudges = (
+            _pooled(raw[:, : len(self.weights)], self.weights, self.shift),
+            self.review_band * np.eye(raw.shape[2]),
+        )
         nudged = [p, *(p + nudge for nudge in (*nudges, *-nudges))]
         called, *others = (call_stage(at_least(q) if self.cumulative else q, self.thresholds) for q in nudged)
         return p, called, (np.array(others) != called).any(0)

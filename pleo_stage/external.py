@@ -78,8 +78,8 @@ def recalibrate(scored: Scored, patients: int, settings: MilSettings, seed: int)
         np.arange(len(scored.truth)), train_size=patients, stratify=scored.truth, random_state=seed
     )
     local = MilSettings(target=scored.target, review_band=settings.review_band)
-    decision = Decision.fit(scored.truth[tuning], scored.p[tuning], np.zeros(patients), local)
-    p, called, review = decision(scored.p[rest])
+    decision = Decision.fit(scored.truth[tuning], scored.p[tuning, None], np.zeros(patients), local)
+    p, called, review = decision(scored.p[rest, None])
     before = scored.table.iloc[rest]
     after = before.assign(
         **dict(zip(p_columns(scored.classes), p.T, strict=True)),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pandas as pd
 
+from .cohorts import pair_slides
 from .external import by_group, recalibrate
 from .external_steps import External
 from .palette import colours_for
@@ -14,7 +15,7 @@ from .plots import panels, scatter_by, styled
 from .predictions import Scored, read_card
 from .report import Report, interval
 from .settings import Settings
-from .stage_reports import describe_model, show_account, show_scores, side_by_side
+from .stage_reports import describe_model, show_account, show_characteristics, show_scores, side_by_side
 from .viewers import MAP_HELP, map_viewer
 
 # %% auto #0
@@ -118,6 +119,9 @@ def show_external(report: Report, result: External, settings: Settings) -> None:
     _show_qc(report, result, cohort.column(scored.target))
     _show_shift(report, result)
     report.text("The cohort", "heading")
+    slides = pair_slides(result.features.files, cohort).patient_id.value_counts()
+    described = table.assign(age=table.patient_id.map(cohort.ages()), n_slides=table.patient_id.map(slides))
+    show_characteristics(report, described, scored.target, pd.Series("external", table.index))
     absent = cohort.patients.index[cohort.patients.excluded == ""].difference(table.patient_id)
     lacking = pd.DataFrame({"slide_id": "", "patient_id": absent, "unused": "no slide left"})
     show_account(report, cohort.flowchart(), pd.concat([result.features.left_out, lacking]))

@@ -64,7 +64,7 @@ def _show_held_out(report: Report, calls: pd.DataFrame, unknown_below: float) ->
         f"Calling only the surest nuclei. The dotted line is the threshold in use, a cosine of {unknown_below:.2f}.",
     )
 
-
+# %% ../nbs/lib/label_reports.ipynb #3b73b2ca
 def _lead(result: Labelling, total: int, calls: pd.DataFrame) -> str:
     start, marks = f"{total:,} nuclei on {len(result.found.ok):,} slides", (result.marks.status == MATCHED).sum()
     held = (
@@ -84,7 +84,7 @@ def _lead(result: Labelling, total: int, calls: pd.DataFrame) -> str:
         ),
     }[result.run["classifier"]]
 
-
+# %% ../nbs/lib/label_reports.ipynb #2d27ac52
 @styled()
 def show_labels(report: Report, result: Labelling, settings: Settings) -> None:
     "Add the labels of `label_slides` to `report`."
@@ -119,7 +119,7 @@ def show_labels(report: Report, result: Labelling, settings: Settings) -> None:
         report.text("The nuclei most worth marking next are in the folder mark_next, beside the GeoJSON files.")
         report.made_with("Spreading", settings.spread.model_dump())
 
-# %% ../nbs/lib/label_reports.ipynb #2d27ac52
+# %% ../nbs/lib/label_reports.ipynb #3c14b36d
 @styled()
 def show_embeddings(report: Report, result: Labelling, folder: Path) -> None:
     "Add the result of `embedding_step` to `report`."

@@ -21,12 +21,13 @@ from .marks import read_all_marks
 from .match import MATCHED, check_placement, match_marks
 from .nuclei_files import read_nuclei, write_geojson, write_label_image, write_nuclei
 from .nuclei_store import Nuclei
+from .nucleus_inputs import describe
 from .palette import UNKNOWN, colours_for
 from .pleomorphism import CRITERIA, load_scale, score_map, score_nuclei
 from .segmentation import Segmentation
 from .settings import Settings
 from .slides import SlideFile
-from .tables import plain, write_csv
+from .tables import one_spelling, plain, write_csv
 
 log = logging.getLogger("pleo_stage")
 
@@ -57,14 +58,15 @@ def match_slides(found: Segmentation, settings: Settings) -> pd.DataFrame:
     empty = pd.DataFrame(columns=[*MARK_COLUMNS, "row", "geometry"]).astype(
         {"row": int, "x": float, "y": float, "distance_um": float}
     )
-    return pd.concat([empty, *matched.get("marks", pd.Series()).dropna()], ignore_index=True)
+    marks = pd.concat([empty, *matched.get("marks", pd.Series()).dropna()], ignore_index=True)
+    return marks.assign(label=one_spelling(marks.label))
 
 # %% ../nbs/lib/labelling.ipynb #037ec748
 _CELL_TYPES = {"tumour": "tumour", "tumor": "tumour", "lymphocyte": "lymphocyte", "lymphocytes": "lymphocyte"}
 
 
 def _labelled(nuclei: Nuclei, marked: pd.DataFrame, classifier: Path | None, classes: list[str]) -> pd.DataFrame:
-    from pleo_stage.classifiers import classify_slide, load_classifier
+    from pleo_stage.classifiers import classify_slide, clear_types, load_classifier
 
     own = classify_slide(load_classifier(classifier), nuclei).assign(label_source="classifier") if classifier else None
     names_tumour = own is not None and "tumour" in {_CELL_TYPES.get(plain(name)) for name in classes}
@@ -75,7 +77,7 @@ def _labelled(nuclei: Nuclei, marked: pd.DataFrame, classifier: Path | None, cla
     table.loc[marked.row, "label"] = marked.label.to_numpy()
     table.loc[marked.row, ["label_source", "confidence"]] = "mark", 1.0
     by_name = {name: _CELL_TYPES.get(plain(name), "") for name in classes}
-    return table.assign(cell_type=table.label.map(by_name) if usual is None else usual.label)
+    return table.assign(cell_type=table.label.map(by_name) if usual is None else clear_types(usual))
 
 # %% ../nbs/lib/labelling.ipynb #6b7983be
 SCORE_COLUMNS = ["score", "grade", "low", "high", "n_tumour", *CRITERIA, "size_to_lymphocytes", "reason"]
@@ -91,10 +93,11 @@ def _label_slide(job: Labelling, classifier: Path | None, settings: Settings, ma
     write_nuclei(table, job.out / f"{name}.nuclei.parquet", slide.mpp)
     shown = table.drop(columns=["x", "y", "lead"]).assign(name=(table.index + 1).astype(str))
     write_geojson(nuclei.outline_parts(), shown, job.out / f"{name}.geojson", slide, job.colours)
-    if masks:
-        write_label_image(nuclei, job.out / f"{name}.labels.tif")
+    image, segmented = job.out / f"{name}.labels.tif", (nuclei.folder / "state.json").stat().st_mtime_ns
+    if masks or (image.exists() and image.stat().st_mtime_ns < segmented):  # never leave one with other ids
+        write_label_image(nuclei, image)
     if classifier:
-        rows = worth_marking(table[table.label_source != "mark"], _SUGGESTED).to_numpy()
+        rows = worth_marking(table[table.label_source != "mark"], _SUGGESTED, partial(describe, nuclei))
         asked = table.loc[rows, ["confidence"]].assign(name=table.nearest + "?", label="")
         write_geojson(
             nuclei.outline_parts(rows), asked, job.out / "mark_next" / f"{name}.geojson", slide, {}, "annotation"

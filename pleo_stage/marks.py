@@ -19,7 +19,7 @@ from shapely import Geometry, affinity
 
 from .files import InputError, find_files, read_json, some
 from .slides import SLIDE_SUFFIXES, Slide, SlideFile
-from .tables import numbers, read_table
+from .tables import numbers, one_spelling, read_table
 
 # %% auto #0
 __all__ = ['Drawn', 'MARK_SUFFIXES', 'MAX_MARK_BYTES', 'REGION_FROM_UM2', 'ellipse', 'read_marks', 'pair_marks', 'read_all_marks']
@@ -201,4 +201,4 @@ def pair_marks(source: Path, files: list[SlideFile], out: Path | None = None) ->
 def read_all_marks(paths: list[Path], slide: Slide) -> pd.DataFrame:
     "The marks of one slide from all of its files, numbered in one run."
     marks = pd.concat([read_marks(path, slide) for path in paths], ignore_index=True)
-    return marks.assign(mark_id=(marks.index + 1).astype(str))
+    return marks.assign(mark_id=(marks.index + 1).astype(str), label=one_spelling(marks.label))

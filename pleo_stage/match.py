@@ -67,12 +67,21 @@ def match_marks(marks: pd.DataFrame, nuclei: pd.Series, mpp: float) -> pd.DataFr
         shapely.centroid(shapes), shapely.centroid(nuclei.reindex(table.row).to_numpy(object, na_value=None))
     )
     claims = table[(picked >= 0) & (table.label != "")].sort_values("distance_um", kind="stable")
+    centred = pd.Series(
+        shapely.contains(nuclei[claims.row].to_numpy(), shapely.centroid(claims.geometry.to_numpy())), claims.index
+    )
+    grazing = claims.index[~centred & centred.groupby(claims.row).transform("any")]
+    claims = claims.drop(grazing)
     conflict = table.index.isin(claims.index[claims.groupby("row").label.transform("nunique") > 1])
     outcomes = {
-        "region": table.kind == "region", "a line, not a mark": ~usable, "touches no nucleus": picked < 0,
-        "no class": table.label == "", "conflicting classes": conflict,
+        "region": table.kind == "region",
+        "a line, not a mark": ~usable,
+        "touches no nucleus": picked < 0,
+        "no class": table.label == "",
+        "grazes a marked nucleus": table.index.isin(grazing),
+        "conflicting classes": conflict,
         "duplicate": table.index.isin(claims.index[claims.row.duplicated()]),
-    }  # fmt: skip
+    }
     return table.assign(status=np.select(list(outcomes.values()), list(outcomes), MATCHED))
 
 # %% ../nbs/02_match.ipynb #ac5ed114

@@ -16,7 +16,7 @@ from torch import nn
 from tqdm import tqdm
 
 from .compute import autocast, pick_device
-from .files import InputError
+from .files import InputError, some
 from .settings import MilSettings, StudySettings, changed
 
 # %% auto #0
@@ -173,8 +173,13 @@ def validation_loss(network: AttentionMIL, patients: Patients, weights: torch.Te
     with autocast(network.centre.device):
         return focal_loss(logits_of(network, patients.bags), torch.from_numpy(patients.truth), weights, gamma).item()
 
-# %% ../nbs/05_mil.ipynb #21cabd49
+# %% ../nbs/05_mil.ipynb #57a41d17
+_SEARCHABLE = ("dropout", "epochs", "learning_rate", "weight_decay", "focal_gamma", "max_patches", "bags_per_step")
+
+
 def _grid(settings: MilSettings) -> list[MilSettings]:
+    if fixed := settings.grid.keys() - _SEARCHABLE:
+        raise InputError(f"[mil] grid cannot search {some(fixed)}. It can search {some(_SEARCHABLE, 9)}.")
     points = itertools.product(*settings.grid.values())
     return [
         changed(settings, dict(zip(settings.grid, point, strict=True)) | {"grid": {}}, "[mil] grid") for point in points

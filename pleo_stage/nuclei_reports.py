@@ -52,7 +52,7 @@ def describe_segmenter(report: Report, spec: SegmenterSpec) -> None:
         },
     )
 
-
+# %% ../nbs/lib/nuclei_reports.ipynb #e5fc9270
 @styled()
 def show_segmentation(report: Report, found: Segmentation) -> None:
     "Add the result of `segmentation_step` to `report`."

@@ -21,7 +21,7 @@ from .marks import pair_marks, read_all_marks
 from .settings import FeatureSettings
 from .slides import PLAIN_SUFFIXES, Slide, SlideFile
 from .stain import load_reference, normalise
-from .tables import plain, read_table
+from .tables import one_spelling, plain, read_table
 from .tiling import read_patches, tile_slide
 
 # %% auto #0
@@ -150,7 +150,9 @@ def write_patch_set(chunks: Iterator[Chunk], folder: Path, seed: int) -> None:
             "No annotation with a class covers enough of any patch. Class the regions, or lower min_overlap."
         )
     table = pd.concat(tables, ignore_index=True)
-    table.assign(split=split_by_patient(table, seed)).to_parquet(folder / "patches.parquet")
+    table.assign(label=one_spelling(table.label)).assign(split=lambda table: split_by_patient(table, seed)).to_parquet(
+        folder / "patches.parquet"
+    )
 
 
 def read_patch_set(folder: Path) -> Chunk:

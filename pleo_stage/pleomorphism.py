@@ -16,8 +16,8 @@ from .files import InputError, check_version, read_json, write_json
 from .settings import PleomorphismSettings
 
 # %% auto #0
-__all__ = ['CRITERIA', 'SCALE_VERSION', 'NORMAL_UM2', 'NOTTINGHAM', 'criteria', 'Scale', 'score_nuclei', 'score_map', 'fit_scale',
-           'out_of_fold_scores', 'save_scale', 'load_scale', 'agreement']
+__all__ = ['CRITERIA', 'SCALE_VERSION', 'NORMAL_UM2', 'NORMAL_SPREAD', 'NOTTINGHAM', 'criteria', 'Scale', 'score_nuclei',
+           'score_map', 'fit_scale', 'out_of_fold_scores', 'save_scale', 'load_scale', 'agreement']
 
 # %% ../nbs/08_pleomorphism.ipynb #c3a9b41e
 CRITERIA = ("size_um2", "variation_um2", "nucleoli_share")
@@ -25,8 +25,8 @@ CRITERIA = ("size_um2", "variation_um2", "nucleoli_share")
 
 def criteria(area_um2: np.ndarray, nucleoli: np.ndarray) -> np.ndarray:
     "The `CRITERIA` of the nuclei along the last axis."
-    size, cap = np.percentile(area_um2, [75, 98], axis=-1)
-    return np.stack([size, np.minimum(area_um2, np.expand_dims(cap, -1)).std(-1), (nucleoli > 0).mean(-1)], -1)
+    held = np.minimum(area_um2, np.percentile(area_um2, 98, axis=-1, keepdims=True))
+    return np.stack([held.mean(-1), held.std(-1), (nucleoli > 0).mean(-1)], -1)
 
 # %% ../nbs/08_pleomorphism.ipynb #810bda9e
 SCALE_VERSION = 1
@@ -53,8 +53,8 @@ class Scale:
         return cls(tuple((weights / (high - low)).tolist()), float(-(low + high) / 2 / (high - low)))
 
 
-NORMAL_UM2 = 30.0
-_STEPS = _logs(np.outer([1.5, 2.0], [NORMAL_UM2, 0.3 * NORMAL_UM2, 0])) @ [1, 1, 0]
+NORMAL_UM2, NORMAL_SPREAD = 35.0, 0.38
+_STEPS = _logs(np.outer([1.5, 2.0], [NORMAL_UM2, NORMAL_SPREAD * NORMAL_UM2, 0])) @ [1, 1, 0]
 NOTTINGHAM = Scale.through(np.array([1.0, 1.0, 0.0]), *_STEPS)
 
 # %% ../nbs/08_pleomorphism.ipynb #d484cc55

@@ -58,7 +58,7 @@ def _show_slide(axes: np.ndarray, result: Labelling, name: str, squares: pd.Data
     axes[0].figure.colorbar(layer, ax=axes[0], label="Score", ticks=[1, 2, 3], shrink=0.7)
     show_tissue(axes[1], nucleus_gallery(nuclei, tumour), NUCLEI_MPP, "Tumour nuclei, from small to large")
 
-
+# %% ../nbs/lib/pleomorphism_reports.ipynb #a0adf7f4
 @styled()
 def show_pleomorphism(report: Report, result: Labelling, settings: PleomorphismSettings) -> None:
     "Add the scores of `label_slides` to `report`."
@@ -92,7 +92,7 @@ def show_pleomorphism(report: Report, result: Labelling, settings: PleomorphismS
         )
     caption = (
         "Scores from 1 to 3, with 95% intervals from resampling the nuclei. "
-        "Size is the upper quartile of the areas, and variation their spread."
+        "Size is the tumour nuclei's mean area, and variation their spread."
     )
     for rows, name, text in [
         (table, "pleomorphism", caption),

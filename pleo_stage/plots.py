@@ -127,7 +127,7 @@ def confusion(truth: Iterable[str], called: Iterable[str], classes: Sequence[str
     ax.set(xlabel=f"Predicted {what}", ylabel=f"True {what}")
     return figure
 
-
+# %% ../nbs/lib/plots.ipynb #8ed60b34
 @styled()
 def reliability(truth: np.ndarray, p: np.ndarray, classes: Sequence[str]) -> Figure:
     "How often each class is true, against the probability given to it."
@@ -146,7 +146,7 @@ def reliability(truth: np.ndarray, p: np.ndarray, classes: Sequence[str]) -> Fig
     ax.legend()
     return figure
 
-
+# %% ../nbs/lib/plots.ipynb #035a063e
 def scatter_by(
     ax: Any, xy: np.ndarray, labels: Sequence[str], axis: str, title: str = "", colours: dict[str, str] | None = None
 ) -> None:

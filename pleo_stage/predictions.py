@@ -49,7 +49,7 @@ def p_columns(classes: tuple[str, ...], model: str = "") -> list[str]:
 
 
 def prediction_table(
-    raw: Mapping[str, np.ndarray],  # by patient: probabilities (3, K) of the model and the baselines
+    raw: Mapping[str, np.ndarray],  # by patient: probabilities (4, K) of the model's two parts and the baselines
     decision: Decision,
     classes: tuple[str, ...],
     target: str,
@@ -57,13 +57,13 @@ def prediction_table(
 ) -> pd.DataFrame:
     "A row for each patient."
     stacked = np.array(list(raw.values()))
-    p, called, review = decision(stacked[:, 0])
+    p, called, review = decision(stacked)
     table = pd.DataFrame(p, columns=p_columns(classes)).assign(predicted=np.array(classes)[called])
     table.insert(0, "patient_id", list(raw))
     if truth is not None:
         table[target] = truth.reindex(list(raw), fill_value="").to_numpy()
     table["review"] = review
-    for number, baseline in enumerate(BASELINES, start=1):
+    for number, baseline in enumerate(BASELINES, start=2):
         table[p_columns(classes, baseline)] = stacked[:, number]
     return table
 

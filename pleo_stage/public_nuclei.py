@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from .classifiers import classify_slide, load_classifier, train_classifier, worth_marking
+from .classifiers import classify_slide, clear_types, load_classifier, train_classifier, worth_marking
 from .label_maps import blobs_of, outlines, overlaps
 from .label_reports import by_class
 from .marks import read_marks
@@ -207,8 +207,8 @@ def _score(dotted: Dotted, classifier: Classifier, tested: np.ndarray) -> dict[s
 def spreading_results(dotted: Dotted) -> Tables:
     "Macro F1 by the number of marks, and with 90 further marks chosen by `worth_marking` or at random."
     table, folds, curve, further = dotted.table, patient_folds(dotted.table.patient_id), [], []
-    for seed, fold in tqdm(list(np.ndindex(3, 5)), "Spreading"):
-        for each in (10, 30, 100, 300):
+    for seed, fold in tqdm(list(np.ndindex(8, 5)), "Spreading"):
+        for each in (10, 30, 100, 300) if seed < 3 else (30,):  # the small gain from suggestions needs more runs
             marked, started = _draw_marks(table, folds != fold, each, 5 * seed + fold), time.perf_counter()
             classifier = _spread(dotted, marked, DESCRIPTORS, SpreadSettings(), seed)
             curve.append(
@@ -217,7 +217,9 @@ def spreading_results(dotted: Dotted) -> Tables:
             )
             if each == 30:
                 pool = table.index[(folds != fold) & (table.truth != "")].difference(marked)
-                chosen = worth_marking(classifier(dotted.descriptions[pool]).set_axis(pool), 90)
+                chosen = worth_marking(
+                    classifier(dotted.descriptions[pool]).set_axis(pool), 90, dotted.descriptions.__getitem__
+                )
                 for how, more in {
                     "suggested": chosen,
                     "random": pool.to_series().sample(90, random_state=seed),
@@ -264,7 +266,7 @@ def pleomorphism_results(data: Path, dotted: Dotted) -> Tables:
     table, folds = dotted.table.assign(cell_type=""), patient_folds(dotted.table.patient_id)
     for fold in range(5):
         classifier = fit_cell_types(dotted, pd.Series(folds != fold))
-        table.loc[folds == fold, "cell_type"] = classifier(dotted.descriptions[folds == fold]).label.to_numpy()
+        table.loc[folds == fold, "cell_type"] = clear_types(classifier(dotted.descriptions[folds == fold])).to_numpy()
     scores = pd.DataFrame(
         {
             patient: score_nuclei(rows, NOTTINGHAM, PleomorphismSettings())

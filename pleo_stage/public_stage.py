@@ -25,7 +25,7 @@ from .patch_sets import image_patches, read_patch_set, write_patch_set
 from .predictions import read_predictions
 from .public import Tables, read_m2c
 from .settings import FeatureSettings, FinetuneSettings, MilSettings, StudySettings
-from .stage_training import fit_members, read_bags, to_patients, tumour_and_nodes
+from .stage_training import fit_model, read_bags, to_patients, tumour_and_nodes
 from .stain import fit_stain, normalise
 
 # %% auto #0
@@ -50,7 +50,7 @@ def _across_sites(folder: Path, settings: MilSettings, seeds: int, shuffle: bool
             "other type"
         )
     bags = read_bags(find_features([folder / "bags"]), cohort)[0]
-    patients, _ = to_patients(bags, cohort, settings, "site")
+    patients, classes = to_patients(bags, cohort, settings, "site")
     extra = tumour_and_nodes(cohort.patients.loc[list(bags)]) if settings.target == "stage" else None
     for seed in tqdm(range(seeds), "Repeats"):
         if shuffle and extra is not None:
@@ -60,18 +60,18 @@ def _across_sites(folder: Path, settings: MilSettings, seeds: int, shuffle: bool
             patients.truth, patients.truth, patients.groups
         ):
             learnt, study = patients[train], StudySettings(seed=seed)
-            members = [
-                m
-                for m, _ in fit_members(
-                    learnt, deal(learnt, settings.folds, seed), None if extra is None else extra[train], settings, study
-                )
-            ]
-            found = {}
-            for name, share in {"attention alone": 0, "linear alone": 1, "model": settings.linear_share}.items():
-                for member in members:
-                    member.linear_share = share
-                raw = np.array([np.mean([m(patients.bags[i].numpy())[0] for m in members], axis=0) for i in test])
-                found |= dict(zip([name, *BASELINES], raw.transpose(1, 0, 2), strict=True))
+            model = fit_model(
+                learnt,
+                deal(learnt, settings.folds, seed),
+                None if extra is None else extra[train],
+                classes,
+                settings,
+                study,
+            ).model
+            raw = np.array([model(patients.bags[i].numpy())[0] for i in test])
+            found = {"model": model.decision(raw)[0]} | dict(
+                zip(["attention alone", "linear alone", *BASELINES], raw.swapaxes(0, 1), strict=True)
+            )
             rows.append(
                 {name: all_metrics(patients.truth[test], p, p.argmax(1)).roc_auc[0] for name, p in found.items()}
             )
@@ -84,7 +84,7 @@ def staging_results(data: Path) -> Tables:
     folds = _across_sites(folder, MilSettings(), seeds=5)
     folds["model less mean features"] = folds.model - folds["mean features"]
     controls = {
-        "shuffled stages": _across_sites(folder, MilSettings(), seeds=1, shuffle=True),
+        "shuffled stages": _across_sites(folder, MilSettings(), seeds=2, shuffle=True),
         "ductal against lobular": _across_sites(folder, MilSettings(target="histological_type"), seeds=1),
     }
     rows = {name: folds[name] for name in folds} | {name: table.model for name, table in controls.items()}
@@ -125,6 +125,7 @@ def stain_results(data: Path) -> Tables:
     "The stability of each way to normalise, on BRCA-M2C."
     encoder, rng = Encoder(find_encoder("resnet18")).frozen(), np.random.default_rng(0)
     moved: dict[str, list] = {method: [] for method in ("none", "patch", "slide")}
+    framed: dict[str, list] = {method: [] for method in moved}
     for example in tqdm(read_m2c(data / "brca_m2c"), "Stain"):
         images = [example.rgb[:448, :448], (255 * restain(example.rgb[:448, :448], rng)).astype(np.uint8)]
         quarters = [image.reshape(2, 224, 2, 224, 3).swapaxes(1, 2).reshape(4, 224, 224, 3) for image in images]
@@ -133,5 +134,9 @@ def stain_results(data: Path) -> Tables:
                 encoder.encode(normalise(patches, method, slide_stain=fit_stain(patches, most_px=60_000)))
                 for patches in quarters
             )
+            frames = np.stack([example.rgb[:224, :224], example.rgb[:224, 168:392]])
+            left, right = normalise(frames, method, slide_stain=fit_stain(quarters[0], most_px=60_000)).astype(int)
+            framed[method].append(abs(left[:, 168:] - right[:, :56]).mean())
             ratios.append(np.linalg.norm(a - b, axis=1).mean() / np.linalg.norm(a - np.roll(a, 1, 0), axis=1).mean())
-    return {"stability": across_folds(pd.DataFrame(moved)).rename(columns={"metric": "stain"})}
+    tables = {"stability": moved, "framing": framed}
+    return {name: across_folds(pd.DataFrame(rows)).rename(columns={"metric": "stain"}) for name, rows in tables.items()}

@@ -101,7 +101,7 @@ def run_chapter(study: Study, chapter: str, cohort: str, overrides: dict[str, An
         return message.removeprefix("InputError: ")
     return ""
 
-
+# %% ../nbs/lib/runner.ipynb #a5660d85
 def write_index(study: Study) -> Path:
     "`reports/index.html`, from the summary that each report left."
     rows, reports = [], study.folder / "reports"

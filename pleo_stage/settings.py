@@ -115,15 +115,15 @@ class MilSettings(Section):
     holdout: float = Field(default=0.25, ge=0, le=0.5)
     widths: Annotated[tuple[Count, ...], BeforeValidator(_split), Field(min_length=1)] = (128,)
     dropout: Share = 0.25
-    epochs: Count = 10
-    learning_rate: Positive = 5e-4
+    epochs: Count = 8
+    learning_rate: Positive = 3e-4
     weight_decay: float = Field(default=0.01, ge=0)
     focal_gamma: float = Field(default=0.0, ge=0)
     rebalance: bool = False
     standardise: bool = True
     max_patches: int = Field(default=512, ge=0)
     bags_per_step: Count = 8
-    linear_share: float = Field(default=0.7, ge=0, le=1)
+    linear: bool = True
     selection: Literal["inner", "validation"] = "inner"
     grid: Annotated[dict[str, Numbers], BeforeValidator(_pairs)] = {}
     calibrate: bool = True
@@ -204,7 +204,7 @@ PAPER: dict[str, dict[str, Any]] = {
     },
     "mil": {
         "widths": "1024, 256, 256", "dropout": 0.6, "epochs": 50, "learning_rate": 2e-5, "focal_gamma": 1,
-        "rebalance": True, "standardise": False, "max_patches": 0, "bags_per_step": 1, "linear_share": 0,
+        "rebalance": True, "standardise": False, "max_patches": 0, "bags_per_step": 1, "linear": False,
         "selection": "validation", "calibrate": False, "thresholds": "top_f1",
     },
     "external": {"qc_eps": 5.5, "qc_min_slides": 14},

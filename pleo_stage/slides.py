@@ -170,7 +170,7 @@ class Slide:
 
     def level_for(self, mpp: float) -> tuple[int, float]:
         "The level to read for `mpp`, and its downsampling."
-        levels = []
+        levels: list[tuple[int, float]] = []
         for down, size in zip(self._handle.level_downsamples, self._handle.level_dimensions, strict=True):
             # A level's size is rounded, so one of exactly 4 is reported as 4.0003, and would drift at the far corner.
             whole = (abs(np.array(self.canvas_px) / round(down) - size) < 1).all()

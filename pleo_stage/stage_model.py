@@ -20,39 +20,32 @@ from .compute import load_strictly, read_tensors, save_weights
 from .decisions import Decision
 from .features import BagReader, Identity
 from .files import InputError, content_digest, write_json
-from .linear import BASELINES, linear_probabilities, summarise
+from .linear import linear_probabilities, summarise
 from .mil import AttentionMIL
 from .predictions import MODEL_VERSION, patient_digest, prediction_table, read_card
 from .settings import MilSettings
 
 # %% auto #0
-__all__ = ['Member', 'StageModel', 'predict']
+__all__ = ['raw_probabilities', 'StageModel', 'predict']
 
-# %% ../nbs/lib/stage_model.ipynb #1c1c3a0e
-class Member(torch.nn.Module):
-    "One fold's models."
-
-    linear: torch.Tensor
-
-    def __init__(self, network: AttentionMIL, linear: np.ndarray, linear_share: float) -> None:
-        "`linear` stacks the matrices of the linear half and of the baselines."
-        super().__init__()
-        self.network, self.linear_share = network.cpu().eval(), linear_share
-        self.register_buffer("linear", torch.tensor(linear))
-
-    @torch.no_grad()
-    def forward(self, bag: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "Probabilities (3, K), the model's and then the baselines', and the attention over the bag's patches."
-        logits, attention = self.network([torch.from_numpy(bag)])
-        summary = summarise(bag)
-        p = np.array([linear_probabilities(matrix, summary) for matrix in self.linear.numpy()])
-        p[0] = self.linear_share * p[0] + (1 - self.linear_share) * logits[0].double().softmax(0).numpy()
-        return p, attention[0].numpy()
+# %% ../nbs/lib/stage_model.ipynb #7d51e2b1
+@torch.no_grad()
+def raw_probabilities(
+    networks: list[AttentionMIL], linear: np.ndarray, bag: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    "Probabilities (4, K), and the mean attention over the bag's patches. `linear` stacks the other three's matrices."
+    logits, attention = (
+        torch.cat(part) for part in zip(*(network([torch.from_numpy(bag)]) for network in networks), strict=True)
+    )
+    summary = summarise(bag)
+    p = [logits.double().softmax(1).mean(0).numpy(), *(linear_probabilities(matrix, summary) for matrix in linear)]
+    return np.array(p), attention.mean(0).numpy()
 
 # %% ../nbs/lib/stage_model.ipynb #b4d20fad
 @dataclass
 class StageModel:
-    members: list[Member]
+    networks: list[AttentionMIL]  # one a fold, on the CPU
+    linear: np.ndarray
     classes: tuple[str, ...]
     decision: Decision
     identity: Identity  # of the features that it takes
@@ -60,13 +53,15 @@ class StageModel:
     trained_on: list[str]  # `patient_digest` of each patient who shaped it, and of their slides
 
     def __call__(self, bag: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "The members' mean probabilities, before calibration, and their mean attention."
-        p, attention = zip(*(member(bag) for member in self.members), strict=True)
-        return np.mean(p, axis=0), np.mean(attention, axis=0)
+        "A bag's `raw_probabilities` and attention."
+        return raw_probabilities(self.networks, self.linear, bag)
 
     def save(self, folder: Path, **about: Any) -> None:
         "Write `model.json` and `weights.safetensors`."
-        save_weights(torch.nn.ModuleList(self.members).state_dict(), folder / "weights.safetensors")
+        save_weights(
+            torch.nn.ModuleList(self.networks).state_dict() | {"linear": torch.tensor(self.linear)},
+            folder / "weights.safetensors",
+        )
         card = {"format_version": MODEL_VERSION, "classes": self.classes, "features": self.identity, **about}
         card |= {"weights": content_digest(folder / "weights.safetensors")}
         card |= {
@@ -74,18 +69,20 @@ class StageModel:
             "settings": self.settings.model_dump(),
             "trained_on": self.trained_on,
         }
-        write_json(folder / "model.json", card | {"linear_shares": [member.linear_share for member in self.members]})
+        write_json(folder / "model.json", card)
 
     @classmethod
     def load(cls, folder: Path) -> StageModel:
         "The model that `save` wrote."
         card, path = read_card(folder), folder / "weights.safetensors"
         settings, width, k = MilSettings(**card["settings"]), card["features"]["width"], len(card["classes"])
-        shape = (1 + len(BASELINES), width + 2, k)
-        members = [Member(AttentionMIL(width, k, settings), np.zeros(shape), share) for share in card["linear_shares"]]
-        load_strictly(torch.nn.ModuleList(members), read_tensors(path), path)
-        decision = Decision(**card["decision"])
-        return cls(members, tuple(card["classes"]), decision, card["features"], settings, card["trained_on"])
+        networks, weights = (
+            [AttentionMIL(width, k, settings).eval() for _ in range(settings.folds)],
+            dict(read_tensors(path)),
+        )
+        linear, decision = weights.pop("linear").numpy(), Decision(**card["decision"])
+        load_strictly(torch.nn.ModuleList(networks), weights, path)
+        return cls(networks, linear, tuple(card["classes"]), decision, card["features"], settings, card["trained_on"])
 
 # %% ../nbs/lib/stage_model.ipynb #1da3dd8d
 def predict(model: StageModel, files: Mapping[str, Path], cohort: Cohort | None = None) -> pd.DataFrame:

@@ -18,7 +18,7 @@ from .settings import StudySettings
 from .tables import write_csv
 
 # %% auto #0
-__all__ = ['readable', 'side_by_side', 'show_scores', 'show_account', 'describe_model', 'show_validation']
+__all__ = ['readable', 'side_by_side', 'show_scores', 'show_characteristics', 'show_account', 'describe_model', 'show_validation']
 
 # %% ../nbs/lib/stage_reports.ipynb #6fcf9a37
 _NAMES = {"roc_auc": "ROC AUC", "pr_auc": "PR AUC", "f1": "F1", "_": " ", "under staged": "under-staged"}
@@ -94,16 +94,21 @@ def _show_folds(report: Report, folds: list[Scored], card: dict[str, Any]) -> No
         long, "cross_validation", f"Mean of {len(folds)} folds, with Student's 95% interval.", side_by_side(tables)
     )
 
+# %% ../nbs/lib/stage_reports.ipynb #79a30518
+def show_characteristics(report: Report, table: pd.DataFrame, target: str, sets: pd.Series) -> None:
+    "Add each set's patients by class, and the median and quartiles of whichever of their numbers `table` has."
 
-def _characteristics(table: pd.DataFrame, target: str) -> pd.DataFrame:
     def spread(values: pd.Series) -> str:
         return "{:.0f} ({:.0f} to {:.0f})".format(*values.quantile([0.5, 0.25, 0.75])) if values.notna().any() else ""
 
-    sets = table.part.where(table.part == "hold-out", "development").rename("set")
-    summary = table.groupby(sets).agg(
-        patients=("patient_id", "size"), age=("age", spread), patches=("n_patches", spread)
+    numbers = {name.removeprefix("n_"): (name, spread) for name in ("age", "n_slides", "n_patches") if name in table}
+    summary = table.groupby(sets.rename("set")).agg(patients=("patient_id", "size"), **numbers)
+    summary = summary.join(pd.crosstab(sets, table[target]).add_prefix(f"{target} "))
+    report.table(
+        summary.reset_index(),
+        "characteristics",
+        "The patients. Age in years, and counts for each patient, are medians with quartiles.",
     )
-    return summary.join(pd.crosstab(sets, table[target]).add_prefix(f"{target} ")).reset_index()
 
 
 def show_account(report: Report, flowchart: pd.DataFrame, unused: pd.DataFrame) -> None:
@@ -129,6 +134,11 @@ def show_validation(report: Report, model: Path, study: StudySettings) -> pd.Dat
     metrics = show_scores(report, Scored(table[held] if held.any() else table, classes, target), study, who)
     _show_folds(report, [Scored(rows, classes, target) for _, rows in table[~held].groupby("part")], card)
     report.text("Thresholds", "heading")
+    if len(weights := card["decision"]["weights"]) > 1:
+        report.text(
+            f"The attention networks have a weight of {weights[0]:.2f} in the probabilities, and the linear "
+            f"model {weights[1]:.2f}."
+        )
     best = pd.read_csv(model / "best_f1.csv", dtype={target: str}, keep_default_na=False).set_index(target)
     best.insert(0, "threshold in use", card["decision"]["thresholds"])
     order = " then ".join(reversed(classes))
@@ -144,11 +154,7 @@ def show_validation(report: Report, model: Path, study: StudySettings) -> pd.Dat
     }
     report.table(best.reset_index(), "thresholds", caption, best.iloc[:, :1].assign(**shown).reset_index())
     report.text("The cohort", "heading")
-    report.table(
-        _characteristics(table, target),
-        "characteristics",
-        "Age in years and patches a patient are medians, with quartiles.",
-    )
+    show_characteristics(report, table, target, table.part.where(held, "development"))
     show_account(
         report, *(pd.read_csv(model / f"{n}.csv", dtype=str, keep_default_na=False) for n in ("flowchart", "unused"))
     )

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,12 +23,12 @@ from .linear import fit_baselines, fit_linear, summarise
 from .mil import Patients, age_strata, cross_validate, deal
 from .predictions import patient_digest, prediction_table
 from .settings import MilSettings, StudySettings
-from .stage_model import Member, StageModel
+from .stage_model import StageModel, raw_probabilities
 from .staging import STAGES, parse_category
 from .tables import write_csv
 
 # %% auto #0
-__all__ = ['read_bags', 'to_patients', 'tumour_and_nodes', 'fit_members', 'train_model']
+__all__ = ['read_bags', 'to_patients', 'tumour_and_nodes', 'Fitted', 'fit_model', 'train_model']
 
 # %% ../nbs/lib/stage_training.ipynb #c7faff1b
 def read_bags(files: Mapping[str, Path], cohort: Cohort) -> tuple[dict[str, np.ndarray], Identity, pd.DataFrame]:
@@ -79,17 +80,40 @@ def tumour_and_nodes(patients: pd.DataFrame) -> np.ndarray:
             found[row, column] = parse_category(text, "tn"[column])
     return found.clip(max=3)
 
-# %% ../nbs/lib/stage_training.ipynb #c9e1e77f
-def fit_members(
-    patients: Patients, folds: np.ndarray, extra: np.ndarray | None, settings: MilSettings, study: StudySettings
-) -> list[tuple[Member, MilSettings]]:
-    "For each fold, the member trained without it, and its settings. `extra` holds pT and pN, for a model of stage."
-    summaries, members = np.array([summarise(bag.numpy()) for bag in patients.bags]), []
-    for fold, (network, chosen) in enumerate(cross_validate(patients, folds, settings, study)):
-        x, y = summaries[folds != fold], patients.truth[folds != fold]
-        linear = fit_linear(x, y, extra is not None, None if extra is None else extra[folds != fold])
-        members.append((Member(network, np.stack([linear, *fit_baselines(x, y)]), chosen.linear_share), chosen))
-    return members
+# %% ../nbs/lib/stage_training.ipynb #f18d1f74
+class Fitted(NamedTuple):
+    model: StageModel
+    raw: np.ndarray  # out of fold, (N, 4, K)
+    chosen: list[MilSettings]  # by fold
+
+
+def fit_model(
+    patients: Patients,
+    folds: np.ndarray,
+    extra: np.ndarray | None,
+    classes: tuple[str, ...],
+    settings: MilSettings,
+    study: StudySettings,
+) -> Fitted:
+    "A model of `patients`. `extra` holds their pT and pN, for a model of stage."
+    summaries, truth = np.array([summarise(bag.numpy()) for bag in patients.bags]), patients.truth
+
+    def linear(rows: np.ndarray) -> np.ndarray:
+        own = fit_linear(summaries[rows], truth[rows], extra is not None, None if extra is None else extra[rows])
+        return np.stack([own, *fit_baselines(summaries[rows], truth[rows])])
+
+    networks, chosen = zip(*cross_validate(patients, folds, settings, study), strict=True)
+    matrices = [linear(folds != fold) for fold in range(len(networks))]
+    raw = np.array(
+        [
+            raw_probabilities([networks[k].cpu()], matrices[k], bag.numpy())[0]
+            for bag, k in zip(patients.bags, folds, strict=True)
+        ]
+    )
+    model = StageModel(
+        list(networks), linear(folds >= 0), classes, Decision.fit(truth, raw, folds, settings), {}, settings, []
+    )
+    return Fitted(model, raw, list(chosen))
 
 # %% ../nbs/lib/stage_training.ipynb #efa8abc6
 def train_model(
@@ -110,16 +134,14 @@ def train_model(
     patients, learnt = everyone[np.flatnonzero(~held)], ids[~held]
     folds = deal(patients, settings.folds, study.seed)
     extra = tumour_and_nodes(cohort.patients.loc[learnt]) if target == "stage" else None
-    members, chosen = zip(*fit_members(patients, folds, extra, settings, study), strict=True)
-    raw = np.array([members[fold](bags[name])[0] for name, fold in zip(learnt, folds, strict=True)])
-    decision, truth, tables = Decision.fit(patients.truth, raw[:, 0], folds, settings), cohort.column(target), []
-    slides = pair_slides(files, cohort)
+    model, raw, chosen = fit_model(patients, folds, extra, classes, settings, study)
+    slides, decision, truth, tables = pair_slides(files, cohort), model.decision, cohort.column(target), []
     names = {*learnt, *slides.slide_id[slides.patient_id.isin(learnt)]}
-    model = StageModel(list(members), classes, decision, identity, settings, sorted(map(patient_digest, names)))
+    model.identity, model.trained_on = identity, sorted(map(patient_digest, names))
     for fold in range(settings.folds):
         rest = folds != fold
         own = (
-            Decision.fit(patients.truth[rest], raw[rest, 0], folds[rest], settings)
+            Decision.fit(patients.truth[rest], raw[rest], folds[rest], settings)
             if settings.selection == "inner"
             else decision
         )
@@ -134,9 +156,7 @@ def train_model(
     table = table.assign(
         age=table.patient_id.map(cohort.ages()), n_patches=[len(bags[name]) for name in table.patient_id]
     )
-    best = (
-        top_f1_table(patients.truth, decision(raw[:, 0])[0], folds).set_axis(classes).rename_axis(target).reset_index()
-    )
+    best = top_f1_table(patients.truth, decision(raw)[0], folds).set_axis(classes).rename_axis(target).reset_index()
     for name, part in {
         "validation": table,
         "flowchart": cohort.flowchart(),

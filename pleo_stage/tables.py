@@ -19,7 +19,7 @@ import pandas as pd
 from .files import InputError, atomic, some
 
 # %% auto #0
-__all__ = ['MAX_TABLE_BYTES', 'Aliases', 'plain', 'is_missing', 'read_table', 'numbers', 'write_csv']
+__all__ = ['MAX_TABLE_BYTES', 'Aliases', 'plain', 'one_spelling', 'is_missing', 'read_table', 'numbers', 'write_csv']
 
 # %% ../nbs/lib/tables.ipynb #a174a43b
 MAX_TABLE_BYTES = 200 * 2**20
@@ -30,6 +30,12 @@ _MISSING = {"", "--", "-", "na", "n/a", "#n/a", "nan", "null", "not reported", "
 def plain(name: str) -> str:
     "A name in lower case, without spaces or punctuation."
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def one_spelling(names: pd.Series) -> pd.Series:
+    "`names`, with those that differ only in letter case all written as the commonest of them."
+    spellings = {name.casefold(): name for name in reversed(names.value_counts().index)}
+    return names.map(lambda name: spellings[name.casefold()])
 
 
 def is_missing(text: str) -> bool:
