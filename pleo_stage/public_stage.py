@@ -110,15 +110,23 @@ def finetuning_results(data: Path, work: Path) -> Tables:
     (work / "patches.csv").write_bytes((data / "idc_patches/patches.csv").read_bytes())
     write_patch_set(image_patches(work / "patches.csv", FeatureSettings(patch_px=64, stain="none")), work, seed=0)
     (patches, table), settings = read_patch_set(work), FinetuneSettings()
-    p = {
-        how: finetune(find_encoder("resnet18"), how, patches, table, settings, StudySettings(), work / how)[1]
+    runs = {
+        how: finetune(find_encoder("resnet18"), how, patches, table, settings, StudySettings(), work / how)
         for how in ("full", "frozen")
     }
+    p, losses = (
+        {how: run[1] for how, run in runs.items()},
+        pd.DataFrame({how: run[2].validation for how, run in runs.items()}),
+    )
     test = table.loc[p["full"].index]
     truth, (full, frozen) = p["full"].columns.get_indexer(test.label), (q.to_numpy() for q in p.values())
     metrics = {how: bootstrap(truth, q.to_numpy(), q.to_numpy().argmax(1)) for how, q in p.items()}
     tests = paired_permutation(truth, full, frozen, test.patient_id.to_numpy(str))
-    return {"idc": pd.concat(metrics, names=["encoder", None]).reset_index(level=0), "idc_full_less_frozen": tests}
+    return {
+        "idc": pd.concat(metrics, names=["encoder", None]).reset_index(level=0),
+        "idc_full_less_frozen": tests,
+        "idc_validation_loss": losses,
+    }
 
 # %% ../nbs/lib/public_stage.ipynb #fdb44b11
 def stain_results(data: Path) -> Tables:

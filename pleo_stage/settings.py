@@ -102,7 +102,7 @@ class FinetuneSettings(Section):
     )
     epochs: Count = 15
     batch_size: int = Field(default=32, ge=2)
-    encoder_learning_rate: Positive = 1e-5
+    encoder_learning_rate: Positive = 3e-4
     head_learning_rate: Positive = 1e-3
     lora_learning_rate: Positive = 2e-4
     lora_rank: Count = 8
