@@ -51,7 +51,7 @@ def scratch() -> tempfile.TemporaryDirectory:
 
 
 def region(side_px: int, seed: int = 0) -> np.ndarray:
-    """Crowded tumour at 0.25 um/px: about 4,500 nuclei in 3000 px."""
+    """Crowded tumour at 0.25 um/px."""
     rng = np.random.default_rng(seed)
     return paint(rng, make_scene(rng, Plan((side_px / 4,) * 2, tumour=0.97, lymphocytes=0.5, fat=0.01)), 0.25)[0]
 

@@ -107,7 +107,7 @@ def nuclei(work: Path) -> Rows:
 
 
 def million(work: Path) -> Rows:
-    """All but the segmenting, whose memory does not depend on the slide: one region's nuclei are laid out 225 times."""
+    """All but the segmenting, whose memory does not depend on the slide: one region's nuclei are laid out 306 times."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -115,11 +115,11 @@ def million(work: Path) -> Rows:
     cli("nuclei", work / "region.svs", "-o", work / "out")
     store = work / "out/.work/region"
     nuclei = pa.concat_tables(pq.read_table(part) for part in sorted(store.glob("0*.parquet")))
-    for number, (x, y) in enumerate(np.ndindex(15, 15)):
+    for number, (x, y) in enumerate(np.ndindex(18, 17)):
         moved = nuclei.set_column(0, "x", [nuclei["x"].to_numpy() + 3000 * x])
         pq.write_table(moved.set_column(1, "y", [nuclei["y"].to_numpy() + 3000 * y]), store / f"{number:06d}.parquet")
     yield (
-        f"`nuclei`, from {225 * len(nuclei):,} outlines to every file",
+        f"`nuclei`, from {306 * len(nuclei):,} outlines to every file",
         cli("nuclei", work / "region.svs", "-o", work / "out"),
     )
 

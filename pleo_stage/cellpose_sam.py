@@ -20,7 +20,17 @@ from .files import InputError, some
 # %% auto #0
 __all__ = ['load_cellpose', 'contrast_limits', 'cellpose_flows', 'cellpose_masks']
 
-# %% ../nbs/lib/cellpose_sam.ipynb #6bb3da2c
+# %% ../nbs/lib/cellpose_sam.ipynb #71bc73f7
+def _fused_kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    padded = F.pad(v, (0, q.shape[-1] - v.shape[-1]))  # the kernels want one width for all three
+    return F.scaled_dot_product_attention(q, k, padded, scale=1.0)[..., : v.shape[-1]]
+
+
+def _head_by_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    heads = zip(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), strict=True)
+    return torch.stack([(query @ key.T).softmax(-1) @ value for query, key, value in heads]).view(v.shape)
+
+
 def _fused_attention(self: Any, x: torch.Tensor) -> torch.Tensor:
     from segment_anything.modeling.image_encoder import get_rel_pos
 
@@ -31,9 +41,8 @@ def _fused_attention(self: Any, x: torch.Tensor) -> torch.Tensor:
     rows, columns = (torch.eye(n, dtype=x.dtype, device=x.device) for n in (height, width))
     q = torch.cat([q * self.scale, by_row, by_column], -1)
     k = torch.cat([k, rows[:, None].expand_as(by_row), columns.expand_as(by_column)], -1)
-    padded = F.pad(v, (0, height + width))  # the fused kernels want one width for all three
-    mixed = F.scaled_dot_product_attention(q.flatten(2, 3), k.flatten(2, 3), padded.flatten(2, 3), scale=1.0)
-    return self.proj(mixed[..., : v.shape[-1]].transpose(1, 2).reshape(x.shape))
+    attend = _head_by_head if x.device.type == "cpu" else _fused_kernel
+    return self.proj(attend(q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3)).transpose(1, 2).reshape(x.shape))
 
 # %% ../nbs/lib/cellpose_sam.ipynb #b0e836e0
 def load_cellpose(weights: Path, device: str) -> Any:
@@ -71,7 +80,7 @@ def cellpose_flows(network: Any, rgb: np.ndarray, limits: tuple[np.ndarray, np.n
     "The y flow, the x flow and the cell logit of each pixel, (3, H, W)."
     from cellpose.core import run_net
 
-    scaled, size = (rgb - limits[0]) / (limits[1] - limits[0]), 2 if network.device.type == "cpu" else 36
+    scaled, size = (rgb - limits[0]) / (limits[1] - limits[0]), 1 if network.device.type == "cpu" else 36
     while True:
         try:
             return run_net(network, scaled[None], batch_size=size, tile_overlap=0.05, bsize=256)[0][0].transpose(

@@ -58,7 +58,7 @@ def train_classifier(
 
 def classify_slide(classifier: Classifier, nuclei: Nuclei) -> pd.DataFrame:
     "The classifier's call for every nucleus of a slide, worked out a chunk at a time."
-    rows, chunk = np.arange(len(nuclei.table)), 512 if classifier.crop_px else 20_000
+    rows, chunk = np.arange(len(nuclei.table)), 512 if classifier.crop_px else 5000
     parts = [classifier(inputs_of(nuclei, rows[i : i + chunk], classifier.crop_px)) for i in range(0, len(rows), chunk)]
     return pd.concat(parts, ignore_index=True)
 

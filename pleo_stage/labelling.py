@@ -90,18 +90,21 @@ def _label_slide(job: Labelling, classifier: Path | None, settings: Settings, ma
     name, nuclei, scale = file.slide_id, job.found.nuclei(file.slide_id), load_scale(settings.pleomorphism.scale)
     marks, slide = job.marks[job.marks.slide_id == name], nuclei.slide
     table = _labelled(nuclei, marks[marks.status == MATCHED], classifier, job.classes)
+    if classifier:
+        rows = worth_marking(
+            table.loc[table.label_source != "mark", ["nearest", "lead"]], _SUGGESTED, partial(describe, nuclei)
+        )
+        asked = table.loc[rows, ["confidence"]].assign(name=table.nearest[rows] + "?", label="")
+        write_geojson(
+            nuclei.outline_parts(rows), asked, job.out / "mark_next" / f"{name}.geojson", slide, {}, "annotation"
+        )
+    del nuclei.descriptors, nuclei.tree  # a third of a gigabyte on a large slide
     write_nuclei(table, job.out / f"{name}.nuclei.parquet", slide.mpp)
     shown = table.drop(columns=["x", "y", "lead"]).assign(name=(table.index + 1).astype(str))
     write_geojson(nuclei.outline_parts(), shown, job.out / f"{name}.geojson", slide, job.colours)
     image, segmented = job.out / f"{name}.labels.tif", (nuclei.folder / "state.json").stat().st_mtime_ns
     if masks or (image.exists() and image.stat().st_mtime_ns < segmented):  # never leave one with other ids
         write_label_image(nuclei, image)
-    if classifier:
-        rows = worth_marking(table[table.label_source != "mark"], _SUGGESTED, partial(describe, nuclei))
-        asked = table.loc[rows, ["confidence"]].assign(name=table.nearest + "?", label="")
-        write_geojson(
-            nuclei.outline_parts(rows), asked, job.out / "mark_next" / f"{name}.geojson", slide, {}, "annotation"
-        )
     with atomic(nuclei.folder / "cell_types.parquet") as scratch:
         table[["cell_type"]].to_parquet(scratch)
     regions = [

@@ -28,7 +28,7 @@ __all__ = ['NUCLEI_MPP', 'COARSEST_MPP', 'SECONDS_A_MEGAPIXEL', 'SegmenterSpec',
 NUCLEI_MPP = 0.25
 COARSEST_MPP = 0.75
 _GRIDS = {"compact": (1536, 1408), "cellpose-sam": (1376, 1312)}
-SECONDS_A_MEGAPIXEL = {"compact": 0.25, "cellpose-sam": 25.0}  # on two CPU cores, for the estimate
+SECONDS_A_MEGAPIXEL = {"compact": 0.25, "cellpose-sam": 23.0}  # on two CPU cores, for the estimate
 
 
 @dataclass(frozen=True)
