@@ -761,6 +761,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'pleo_stage.settings.suggest': ('lib/settings.html#suggest', 'pleo_stage/settings.py')},
             'pleo_stage.siamese': { 'pleo_stage.siamese.Classifier': ('siamese.html#classifier', 'pleo_stage/siamese.py'),
                                     'pleo_stage.siamese.Classifier.__call__': ('siamese.html#classifier.__call__', 'pleo_stage/siamese.py'),
+                                    'pleo_stage.siamese.Classifier.calls': ('siamese.html#classifier.calls', 'pleo_stage/siamese.py'),
+                                    'pleo_stage.siamese.Classifier.cosines': ('siamese.html#classifier.cosines', 'pleo_stage/siamese.py'),
                                     'pleo_stage.siamese.Classifier.fit': ('siamese.html#classifier.fit', 'pleo_stage/siamese.py'),
                                     'pleo_stage.siamese.Embedder': ('siamese.html#embedder', 'pleo_stage/siamese.py'),
                                     'pleo_stage.siamese.Embedder.__init__': ('siamese.html#embedder.__init__', 'pleo_stage/siamese.py'),

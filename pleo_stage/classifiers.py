@@ -59,8 +59,12 @@ def train_classifier(
 def classify_slide(classifier: Classifier, nuclei: Nuclei) -> pd.DataFrame:
     "The classifier's call for every nucleus of a slide, worked out a chunk at a time."
     rows, chunk = np.arange(len(nuclei.table)), 512 if classifier.crop_px else 5000
-    parts = [classifier(inputs_of(nuclei, rows[i : i + chunk], classifier.crop_px)) for i in range(0, len(rows), chunk)]
-    return pd.concat(parts, ignore_index=True)
+    cosines = np.empty((len(rows), len(classifier.classes)))  # a list of small results would fragment the heap
+    for start in range(0, len(rows), chunk):
+        cosines[start : start + chunk] = classifier.cosines(
+            inputs_of(nuclei, rows[start : start + chunk], classifier.crop_px)
+        )
+    return classifier.calls(cosines)
 
 # %% ../nbs/lib/classifiers.ipynb #a3695562
 def clear_types(calls: pd.DataFrame) -> pd.Series:

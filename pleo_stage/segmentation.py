@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -140,7 +141,8 @@ def _announce(name: str, spec: SegmenterSpec, device: str, megapixels: float) ->
         * (1 if where.type == "cpu" else 0.05 if spec.kind != "compact" else 0.5)
     )
     about = f"{seconds / 60:.0f} min" if seconds > 90 else f"{max(1, seconds):.0f} s"
-    log.info(f"{name}: {megapixels * NUCLEI_MPP**2:.2f} mm² of patches, {spec.kind} on {where}, about {about}")
+    with tqdm.external_write_mode(sys.stderr):
+        log.info(f"{name}: {megapixels * NUCLEI_MPP**2:.2f} mm² of patches, {spec.kind} on {where}, about {about}")
 
 
 def segment_slide(

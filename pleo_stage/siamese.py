@@ -157,7 +157,12 @@ class Classifier:
 
     def __call__(self, inputs: np.ndarray) -> pd.DataFrame:
         "Each nucleus's `label`, `nearest` class, cosine to it (`confidence`), and its `lead` over the next."
-        cosines = self.embedder.embed(inputs) @ self.centroids.T
+        return self.calls(self.cosines(inputs))
+
+    def cosines(self, inputs: np.ndarray) -> np.ndarray:
+        return self.embedder.embed(inputs) @ self.centroids.T
+
+    def calls(self, cosines: np.ndarray) -> pd.DataFrame:
         second, best = np.sort(cosines, axis=1)[:, -2:].T
         nearest = np.array(self.classes, object)[cosines.argmax(1)]
         label = np.where(best < self.unknown_below, UNKNOWN, nearest)
