@@ -16,7 +16,8 @@ from torch import nn
 
 from pleo_stage.demo_tissue import Plan, make_scene, paint
 from pleo_stage.metrics import bootstrap
-from pleo_stage.mil import Patients, cross_validate, resampled_epoch
+from pleo_stage.mil import cross_validate, resampled_epoch
+from pleo_stage.patients import Patients
 from pleo_stage.settings import load_settings
 from pleo_stage.stain import normalise
 
@@ -107,7 +108,7 @@ def mil(work: Path, options: argparse.Namespace) -> Rows:
                             loss.backward()
                             optimiser.step()
 
-    patients = Patients(bags, truth, truth, np.arange(214))
+    patients = Patients.of(bags, truth, truth, np.arange(214))
     torch.optim.AdamW(nn.Linear(1, 1).parameters()).step()  # neither side pays for torch's late imports
     yield (
         "MIL, five folds of 2 epochs, against a plain loop",

@@ -18,8 +18,8 @@ from tqdm import tqdm
 
 from .augment import augment
 from .bracs_ft import add_lora
-from .compute import autocast, in_batches, pick_device
-from .encoder_table import find_encoder
+from .compute import Learner, autocast, in_batches, pick_device
+from .encoder_lookup import find_encoder
 from .encoders import Encoder
 from .files import InputError, shipped, some
 from .mil import focal_loss
@@ -137,18 +137,18 @@ def train_task(
     )
     _, combination, counts = np.unique(answers, axis=0, return_inverse=True, return_counts=True)
     chances = 1 / (counts[combination] + 5)  # the 5 keeps a combination seen once from being learnt by heart
-    optimiser = torch.optim.AdamW(
-        [p for p in network.parameters() if p.requires_grad], settings.learning_rate, fused=True
+    learner = Learner(
+        torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], settings.learning_rate, fused=True)
     )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, settings.steps)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(learner.optimiser, settings.steps)
+
+    def loss_of(rows: np.ndarray) -> torch.Tensor:
+        logits = network(torch.from_numpy(crops[rows]))
+        return focal_loss(logits, torch.from_numpy(answers[rows]).to(logits.device), settings.focal_gamma).mean()
+
     network.train()
     for _ in range(settings.steps):
-        rows = rng.choice(len(crops), max(2, settings.batch_size), p=chances / chances.sum())
-        logits = network(torch.from_numpy(crops[rows])).flatten(0, 1).cpu()
-        loss = focal_loss(logits, torch.from_numpy(answers[rows]).flatten(), torch.ones(choices), settings.focal_gamma)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
+        learner.step(loss_of, rng.choice(len(crops), max(2, settings.batch_size), p=chances / chances.sum()))
         schedule.step()
     return network
 

@@ -12,23 +12,35 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
-from filelock import FileLock
 from tqdm import tqdm
 
 from .files import InputError
 from .settings import StudySettings
 from .slides import SlideFile
-from .tables import read_table, write_csv
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'Row', 'Task', 'STATUS_COLUMNS', 'Item', 'Result', 'for_each_slide', 'merge_by_slide', 'check_results_folder',
-           'write_status', 'read_ahead']
+__all__ = ['log', 'READERS', 'Item', 'Result', 'Row', 'Task', 'read_ahead', 'for_each_slide']
+
+# %% ../nbs/lib/batch.ipynb #0477e193
+READERS = min(12, max(1, (os.cpu_count() or 1) // 2))
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def read_ahead(read: Callable[[Item], Result], items: Iterable[Item], threads: int = READERS) -> Iterator[Result]:
+    "`map(read, items)`, computed a few items ahead by other threads."
+    with ThreadPoolExecutor(threads) as pool:
+        waiting: deque[Future[Result]] = deque()
+        for item in items:
+            waiting.append(pool.submit(read, item))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
 
 # %% ../nbs/lib/batch.ipynb #07d78144
 Row = dict[str, Any]
@@ -72,6 +84,11 @@ def _on_dask(task: Task, files: list[SlideFile], study: StudySettings) -> Iterat
             }
             yield futures[future], future.result() if future.status == "finished" else lost
 
+# %% ../nbs/lib/batch.ipynb #7f6d3c16
+def _here(task: Task, files: list[SlideFile], at_once: int) -> Iterator[tuple[SlideFile, Row]]:
+    attempt = partial(_attempt, task)
+    return zip(files, read_ahead(attempt, files, at_once) if at_once > 1 else map(attempt, files), strict=True)
+
 
 def for_each_slide(
     task: Task,  # a library function or a `partial` of one, so that it can be sent to a worker
@@ -79,15 +96,15 @@ def for_each_slide(
     study: StudySettings,
     title: str,
     finished: Callable[[SlideFile], Row | None] = lambda file: None,  # the row of a slide that needs no work
-    prepare: Callable[[], object] = lambda: None,  # loads the model, so that a bad one stops the run at once
+    prepare: Callable[[], int] = lambda: (
+        1
+    ),  # loads the model, which may stop the run, and says how many slides it can take at once
 ) -> pd.DataFrame:
     "A row for each slide, with its `slide_id`, `status` and `reason`."
     rows = {file.slide_id: finished(file) for file in files}
     todo = [file for file in files if rows[file.slide_id] is None]
-    spread = todo and (study.scheduler or (study.workers > 1 and len(todo) > 1))
-    if todo and not spread:
-        prepare()
-    results = _on_dask(task, todo, study) if spread else ((file, _attempt(task, file)) for file in todo)
+    spread = study.scheduler or (study.workers > 1 and len(todo) > 1)
+    results = () if not todo else _on_dask(task, todo, study) if spread else _here(task, todo, prepare())
     rows |= {
         file.slide_id: row
         for file, row in tqdm(results, title, len(todo), unit="slide", delay=1, disable=len(todo) < 2)
@@ -97,50 +114,3 @@ def for_each_slide(
     for row in status[status.status != "ok"].itertuples():
         log.warning(f"{row.slide_id}: {row.status}: {row.reason}")
     return status
-
-# %% ../nbs/lib/batch.ipynb #12c8bd94
-STATUS_COLUMNS = ["slide_id", "status", "n_patches", "mpp", "reason"]
-
-
-def merge_by_slide(rows: pd.DataFrame, path: Path, slide_ids: Iterable[str], own: list[str]) -> None:
-    "Write `rows` in place of the earlier rows of `slide_ids`. A table at `path` must have the columns `own`."
-    with FileLock(path.with_name(".tables.lock")):
-        if path.exists():
-            old = read_table(path, dict.fromkeys(own, ()), [own])
-            rows = pd.concat([old[~old.slide_id.isin(list(slide_ids))].astype(object), rows.astype(object)])
-        write_csv(rows[[*own, *(c for c in rows if c not in own)]].sort_values("slide_id", kind="stable"), path)
-
-
-def check_results_folder(out: Path) -> None:
-    "Make `out`, and refuse it if it holds a `slides.csv` that is not ours."
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        if (out / "slides.csv").exists():
-            read_table(out / "slides.csv", dict.fromkeys(STATUS_COLUMNS, ()), [STATUS_COLUMNS])
-    except InputError:
-        raise InputError(
-            f"{out / 'slides.csv'} is not our status table, and would be overwritten. Choose another folder."
-        ) from None
-
-
-def write_status(status: pd.DataFrame, out: Path, *counts: str) -> None:
-    "Merge `status` into `out/slides.csv`, with the columns `counts` after the usual ones."
-    rows = status.reindex(columns=[*STATUS_COLUMNS, *counts])
-    rows[["n_patches", *counts]] = rows[["n_patches", *counts]].fillna(0).astype(int)
-    merge_by_slide(rows, out / "slides.csv", rows.slide_id, STATUS_COLUMNS)
-
-# %% ../nbs/lib/batch.ipynb #ef804027
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    "`map(read, items)`, computed a few items ahead by other threads."
-    threads = min(12, max(1, (os.cpu_count() or 1) // 2))
-    with ThreadPoolExecutor(threads) as pool:
-        waiting: deque[Future[Result]] = deque()
-        for item in items:
-            waiting.append(pool.submit(read, item))
-            if len(waiting) > threads:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from .augment import augment
-from .compute import autocast, in_batches, pick_device
+from .compute import Learner, autocast, in_batches, pick_device
 from .encoder_table import EncoderSpec
 from .encoders import Encoder
 from .files import InputError, atomic
@@ -83,17 +83,17 @@ def classify(model: PatchClassifier, patches: np.ndarray, rows: np.ndarray) -> t
 
 
 def _train_epoch(
-    model: PatchClassifier, optimiser: Any, patches: np.ndarray, truth: np.ndarray, order: np.ndarray, size: int
+    model: PatchClassifier, learner: Learner, patches: np.ndarray, truth: np.ndarray, order: np.ndarray, size: int
 ) -> float:
-    device, total = model.train().head.weight.device, 0.0
-    for rows in np.array_split(order, max(1, len(order) // size)):
+    device = model.train().head.weight.device
+
+    def loss_of(rows: np.ndarray) -> torch.Tensor:
         logits = model(augment(_batch(patches, rows, device), zoom=1.35, tint=0.08))
-        loss = F.cross_entropy(logits, torch.from_numpy(truth[rows]).to(device))
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        total += loss.item() * len(rows)
-    return total / len(order)
+        return F.cross_entropy(logits, torch.from_numpy(truth[rows]).to(device))
+
+    return sum(
+        learner.step(loss_of, rows) * len(rows) for rows in np.array_split(order, max(1, len(order) // size))
+    ) / len(order)
 
 # %% ../nbs/04_bracs_ft.ipynb #59b228fd
 def finetune(
@@ -110,16 +110,16 @@ def finetune(
     train, validation, test = (np.flatnonzero(table.split == name) for name in ("train", "validation", "test"))
     torch.manual_seed(study.seed)
     model = PatchClassifier(spec, how, len(classes), patches.shape[1], settings).to(pick_device(study.device))
-    optimiser, history, best = model.optimiser(settings), [], {}
+    learner, history, best = Learner(optimiser := model.optimiser(settings)), [], {}
     fixed = {name for name, p in model.named_parameters() if not p.requires_grad}
     if checkpoint.exists():
-        state, optimiser_state, history, best = torch.load(checkpoint, weights_only=True)
+        state, optimiser_state, history, best = torch.load(checkpoint, "cpu", weights_only=True)
         model.load_state_dict(state, strict=False)
         optimiser.load_state_dict(optimiser_state)
     for epoch in tqdm(range(len(history), settings.epochs), f"{how} {spec.name}", unit="epoch"):
         torch.manual_seed(study.seed * 1000 + epoch)
         order = train[balanced_epoch(truth[train], np.random.default_rng([study.seed, epoch]))]
-        loss = _train_epoch(model, optimiser, patches, truth, order, settings.batch_size)
+        loss = _train_epoch(model, learner, patches, truth, order, settings.batch_size)
         history.append(
             [loss, F.cross_entropy(classify(model, patches, validation), torch.from_numpy(truth[validation])).item()]
         )

@@ -15,7 +15,8 @@ import shapely
 from .case import attended_patches, zoom_patches
 from .features import BagReader
 from .files import write_json
-from .labelling import label_slides, match_slides
+from .labelling import label_slides
+from .mark_matching import match_slides
 from .nuclei_files import write_geojson
 from .palette import ATTENTION_COLOURS, attention_band
 from .pleomorphism import load_scale, score_nuclei

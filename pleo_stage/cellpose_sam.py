@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from .compute import fast_dtype, pick_device, read_tensors
+from .compute import fast_dtype, halving, pick_device
 from .files import InputError, some
+from .weights import read_tensors
 
 # %% auto #0
 __all__ = ['load_cellpose', 'contrast_limits', 'cellpose_flows', 'cellpose_masks']
@@ -80,15 +81,9 @@ def cellpose_flows(network: Any, rgb: np.ndarray, limits: tuple[np.ndarray, np.n
     "The y flow, the x flow and the cell logit of each pixel, (3, H, W)."
     from cellpose.core import run_net
 
-    scaled, size = (rgb - limits[0]) / (limits[1] - limits[0]), 1 if network.device.type == "cpu" else 36
-    while True:
-        try:
-            return run_net(network, scaled[None], batch_size=size, tile_overlap=0.05, bsize=256)[0][0].transpose(
-                2, 0, 1
-            )
-        except torch.OutOfMemoryError:
-            if not (size := size // 2):
-                raise
+    scaled, most = (rgb[None] - limits[0]) / (limits[1] - limits[0]), 1 if network.device.type == "cpu" else 36
+    flows, _ = halving(lambda size: run_net(network, scaled, batch_size=size, tile_overlap=0.05, bsize=256), most)
+    return flows[0].transpose(2, 0, 1)
 
 
 def cellpose_masks(flows: np.ndarray, device: torch.device) -> np.ndarray:

@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from .cohorts import pair_slides
-from .compute import load_strictly, read_tensors, save_weights
+from .compute import pick_device
 from .files import InputError, check_version, read_json, shipped, write_json
 from .match import MATCHED
 from .nuclei_store import Nuclei
@@ -25,6 +25,7 @@ from .segmentation import Segmentation
 from .segmenters import find_segmenter
 from .settings import NucleiSettings, SpreadSettings, StudySettings
 from .siamese import DESCRIPTORS, Classifier, Embedder, held_out_calls, unknown_threshold
+from .weights import load_strictly, read_tensors, save_weights
 
 # %% auto #0
 __all__ = ['CLASSIFIER_VERSION', 'mark_folds', 'train_classifier', 'classify_slide', 'clear_types', 'worth_marking',
@@ -103,7 +104,7 @@ def save_classifier(classifier: Classifier, folder: Path) -> None:
     )
 
 
-def load_classifier(folder: Path | None = None) -> Classifier:
+def load_classifier(folder: Path | None = None, device: str = "cpu") -> Classifier:
     "The classifier in `folder`, or the shipped one."
     folder = folder or shipped("assets/cell_types")
     if not (path := folder / "classifier.json").exists():
@@ -119,4 +120,6 @@ def load_classifier(folder: Path | None = None) -> Classifier:
         card["backbone"], np.zeros((1, side, side, 3) if side else (1, DESCRIPTION_WIDTH), "f4"), centroids.shape[1]
     )
     load_strictly(embedder, weights, folder / "weights.safetensors")
-    return Classifier(embedder, centroids=centroids, **card | {"classes": tuple(card["classes"])})
+    return Classifier(
+        embedder.to(pick_device(device)), centroids=centroids, **card | {"classes": tuple(card["classes"])}
+    )

@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from .compute import fast_dtype, fold_batch_norms, load_strictly, read_tensors
+from .compute import fast_dtype
+from .quick_networks import fold_batch_norms
+from .weights import load_strictly, read_tensors
 
 # %% auto #0
 __all__ = ['NET_MPP', 'OFFSET_UNIT_PX', 'Output', 'CompactNet', 'read_compact', 'for_inference', 'run_network', 'landings',

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -17,9 +18,10 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from .compact import NET_MPP, OFFSET_UNIT_PX, CompactNet, landings, run_network
-from .compute import autocast, pick_device, save_weights
+from .compute import Learner, autocast, pick_device
 from .files import atomic
 from .public import Example
+from .weights import save_weights
 
 # %% auto #0
 __all__ = ['Lesson', 'from_outlines', 'from_dots', 'restain', 'rescan', 'draw_crop', 'compact_loss', 'train_compact']
@@ -118,8 +120,9 @@ def draw_crop(lesson: Lesson, size_px: int, rng: np.random.Generator) -> tuple[n
     return rescan(restain(cv2.resize(rgb, small, interpolation=cv2.INTER_AREA), rng), rng), targets
 
 # %% ../nbs/lib/compact_training.ipynb #a594f294
-def compact_loss(network: CompactNet, rgb: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    "The loss on a batch of crops from `draw_crop`, channels first."
+def compact_loss(network: CompactNet, crops: np.ndarray) -> torch.Tensor:
+    "The loss on a batch of crops from `draw_crop`, each with its targets as further channels."
+    rgb, targets = torch.from_numpy(crops).to(network.conv1.weight.device).permute(0, 3, 1, 2).tensor_split([3], 1)
     with autocast(rgb.device):
         maps, features = network(rgb)
         kinds = network.kind(features).float()
@@ -151,10 +154,12 @@ def train_compact(
     "Train `network` and save it to `out`. Returns the loss at each step."
     where, checkpoint, every = pick_device(device), out.with_suffix(".checkpoint"), max(1, steps // 20)
     network.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimiser = torch.optim.AdamW(network.parameters(), learning_rate, weight_decay=0.03, fused=True)
+    learner = Learner(
+        optimiser := torch.optim.AdamW(network.parameters(), learning_rate, weight_decay=0.03, fused=True)
+    )
     losses: list[float] = []
     if checkpoint.exists():
-        saved = torch.load(checkpoint, weights_only=True)
+        saved = torch.load(checkpoint, "cpu", weights_only=True)
         network.load_state_dict(saved["network"])
         optimiser.load_state_dict(saved["optimiser"])
         losses = saved["losses"]
@@ -166,15 +171,10 @@ def train_compact(
         rng = np.random.default_rng([seed, step])
         chosen = [lessons[(step + i) % len(lessons)] for i in range(batch_size)]
         crops = [draw_crop(group[rng.integers(len(group))], crop_px, rng) for group in chosen]
-        rgb, targets = (
-            torch.from_numpy(np.stack(part)).to(where).permute(0, 3, 1, 2) for part in zip(*crops, strict=True)
-        )
         optimiser.param_groups[0]["lr"] = learning_rate * min((step + 1) / every * 2, 1, 1.6 * (1 - step / steps))
-        loss = compact_loss(network.train(), rgb.float(), targets)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        losses.append(loss.item())
+        losses.append(
+            learner.step(partial(compact_loss, network.train()), np.stack([np.dstack(crop) for crop in crops]))
+        )
         if (step + 1) % every == 0:
             with atomic(checkpoint) as scratch:
                 torch.save(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .linear import softmax
 from .settings import MilSettings
 
 # %% auto #0
@@ -51,9 +52,7 @@ def prevalence_thresholds(truth: np.ndarray, p: np.ndarray) -> np.ndarray:
 
 # %% ../nbs/lib/decisions.ipynb #c8691c32
 def _pooled(raw: np.ndarray, weights: Any, shift: Any) -> np.ndarray:
-    logits = np.einsum("npk,p->nk", np.log(raw.clip(1e-9)), weights) + shift
-    odds = np.exp(logits - logits.max(1, keepdims=True))
-    return odds / odds.sum(1, keepdims=True)
+    return softmax(np.einsum("npk,p->nk", np.log(raw.clip(1e-9)), weights) + shift)
 
 
 def fit_calibration(truth: np.ndarray, raw: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:

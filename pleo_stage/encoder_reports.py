@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .encoder_table import find_encoder
+from .encoder_lookup import find_encoder
 from .metrics import bootstrap, paired_permutation
 from .palette import PALETTE
 from .patch_sets import BRACS_CLASSES, SPLITS, read_patch_set

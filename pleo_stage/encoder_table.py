@@ -10,11 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .files import InputError, check_version, content_digest, digest, read_json, stamp
-from .settings import suggest
+from .files import content_digest, digest, stamp
 
 # %% auto #0
-__all__ = ['ENCODER_VERSION', 'IMAGENET', 'HALF', 'BIOPTIMUS', 'ENCODERS', 'EncoderSpec', 'fetch', 'find_encoder', 'encoder_card']
+__all__ = ['ENCODER_VERSION', 'IMAGENET', 'HALF', 'BIOPTIMUS', 'TORCH_FILE', 'ENCODERS', 'EncoderSpec', 'encoder_card']
 
 # %% ../nbs/lib/encoder_table.ipynb #694ffed8
 ENCODER_VERSION = 1
@@ -55,14 +54,15 @@ _VIT: dict[str, Any] = {"img_size": 224, "init_values": 1e-5, "dynamic_img_size"
 _UNI2 = _VIT | {"depth": 24, "num_heads": 24, "embed_dim": 1536, "mlp_ratio": 5.33334, "no_embed_class": True}
 _UNI2 |= {"reg_tokens": 8, "mlp_layer": "SwiGLUPacked", "act_layer": "silu"}
 _CIGA = "https://github.com/ozanciga/self-supervised-histopathology/releases/download/nativetenpercent/"
-_BIN, _NC = "pytorch_model.bin", "CC BY-NC-ND 4.0"
+TORCH_FILE, _NC = "pytorch_model.bin", "CC BY-NC-ND 4.0"
 
 ENCODERS = {spec.name: spec for spec in [
-    EncoderSpec("uni", "MahmoodLab/UNI", "vit_large_patch16_224", _NC, options=_VIT, file=_BIN, gated=True),
-    EncoderSpec("uni2-h", "MahmoodLab/UNI2-h", "vit_giant_patch14_224", _NC, options=_UNI2, file=_BIN, gated=True),
+    EncoderSpec("uni", "MahmoodLab/UNI", "vit_large_patch16_224", _NC, options=_VIT, file=TORCH_FILE, gated=True),
+    EncoderSpec("uni2-h", "MahmoodLab/UNI2-h", "vit_giant_patch14_224", _NC, options=_UNI2, file=TORCH_FILE,
+                gated=True),
     EncoderSpec("phikon-v2", "owkin/phikon-v2", "transformers", "Owkin non-commercial licence", saw_tcga=True),
     EncoderSpec("h-optimus-0", "bioptimus/H-optimus-0", "vit_giant_patch14_reg4_dinov2", "Apache-2.0", BIOPTIMUS,
-                options=_VIT, file=_BIN, gated=True),
+                options=_VIT, file=TORCH_FILE, gated=True),
     EncoderSpec("dinov2-small", "facebook/dinov2-small", "transformers", "Apache-2.0"),
     EncoderSpec("resnet50", "timm/resnet50.a1_in1k", "resnet50", "Apache-2.0", pooling="avg"),
     EncoderSpec("resnet18", "timm/resnet18.a1_in1k", "resnet18", "Apache-2.0", pooling="avg"),
@@ -70,86 +70,7 @@ ENCODERS = {spec.name: spec for spec in [
                 file="pytorchnative_tenpercent_resnet18.ckpt", saw_tcga=True),
 ]}  # fmt: skip
 
-# %% ../nbs/lib/encoder_table.ipynb #f0e14b9b
-def fetch(source: str, file: str, name: str, gated: bool = False) -> Path:
-    "The local copy of `file` from a Hugging Face repository or a URL."
-    import huggingface_hub as hub
-
-    try:
-        if source.startswith("https://"):
-            import torch
-
-            if not (path := Path(torch.hub.get_dir(), "checkpoints", file)).exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                torch.hub.download_url_to_file(source + file, str(path))
-            return path
-        found = hub.try_to_load_from_cache(source, file)
-        return Path(found if isinstance(found, str) else hub.hf_hub_download(source, file))
-    except Exception as error:
-        place = source + file if source.startswith("https://") else f"https://huggingface.co/{source}"
-        first = f"Ask for access at {place} and run `hf auth login`" if gated else f"Check that {place} can be reached"
-        raise InputError(
-            f"The weights of '{name}' could not be downloaded ({type(error).__name__}). {first}; "
-            f"or download them elsewhere and give the model as {name}=/path/to/{file}."
-        ) from None
-
-# %% ../nbs/lib/encoder_table.ipynb #1770a553
-def _row(name: str) -> EncoderSpec:
-    if name.lower() in ENCODERS:
-        return ENCODERS[name.lower()]
-    import timm
-
-    try:
-        config = timm.get_pretrained_cfg(name, allow_unregistered=False)
-    except RuntimeError:
-        config = None
-    if not config or not config.hf_hub_id:
-        raise InputError(f"'{name}' is not an encoder, a pretrained timm model or a path. {suggest(name, ENCODERS)}")
-    input_px = config.input_size[-1] if config.fixed_input_size else 0
-    return EncoderSpec(
-        name, config.hf_hub_id, name, config.license or "not stated", (config.mean, config.std), "", input_px=input_px
-    )
-
-# %% ../nbs/lib/encoder_table.ipynb #746b53f1
-def _weights_in(path: Path) -> Path:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path of the encoder's weights.")
-    found = [file for file in (path, path / "model.safetensors", path / _BIN) if file.is_file()]
-    if not found:
-        raise InputError(f"{path} holds neither model.safetensors nor {_BIN}. Give the path of the weights file.")
-    return found[0].absolute()
-
-
-def _local(path: Path) -> EncoderSpec:
-    weights = _weights_in(path)
-    if (card := weights.with_name("encoder.json")).exists():
-        fields = read_json(card)
-        check_version(card, fields.pop("format_version"), ENCODER_VERSION)
-        return EncoderSpec(**fields | {"weights": str(weights)})
-    if (config := weights.with_name("config.json")).exists() and "model_type" in read_json(config):
-        feed = read_json(card) if (card := weights.with_name("preprocessor_config.json")).exists() else {}
-        statistics = (feed.get("image_mean", IMAGENET[0]), feed.get("image_std", IMAGENET[1]))
-        return EncoderSpec(weights.parent.name, "", "transformers", "not stated", statistics, weights=str(weights))
-    from pleo_stage.encoders import row_that_fits
-
-    return replace(row_that_fits(weights), name=path.stem, weights=str(weights))
-
-
-def find_encoder(name: str) -> EncoderSpec:
-    "The encoder called `name`, with its weights on this machine: a row, a timm name, a path, or `NAME=PATH`."
-    if name.lower() not in ENCODERS and Path(name).exists():
-        return _local(Path(name))
-    row, _, path = name.partition("=")
-    if path:
-        return replace(_row(row), weights=str(_weights_in(Path(path).expanduser())))
-    if Path(name).name != name:
-        return _local(Path(name).expanduser())
-    spec = _row(name)
-    if spec.architecture == "transformers":
-        fetch(spec.source, "config.json", spec.name, spec.gated)
-    return replace(spec, weights=str(fetch(spec.source, spec.file, spec.name, spec.gated)))
-
-
+# %% ../nbs/lib/encoder_table.ipynb #b0d9ced8
 def encoder_card(spec: EncoderSpec) -> dict[str, Any]:
     "What `encoder.json` holds."
     return {"format_version": ENCODER_VERSION} | asdict(replace(spec, weights=""))

@@ -13,122 +13,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from pleo_stage.compute import (
-    autocast,
-    fast_dtype,
-    fold_batch_norms,
-    in_batches,
-    load_strictly,
-    pick_device,
-    read_tensors,
-    save_weights,
-)
-from .encoder_table import ENCODERS, EncoderSpec, encoder_card
-from .files import InputError, some, write_json
+from .compute import autocast, fast_dtype, in_batches, pick_device
+from .encoder_loading import load_network
+from .encoder_table import EncoderSpec, encoder_card
+from .files import write_json
+from .quick_networks import fit_for_bfloat16, fold_batch_norms, round_linear_layers
+from .weights import save_weights
 
 # %% auto #0
-__all__ = ['build_timm', 'row_that_fits', 'Encoder', 'batch_size', 'save_encoder']
-
-# %% ../nbs/lib/encoders.ipynb #c269362d
-_WRAPPINGS = ("module.", "model.", "resnet.", "_orig_mod.")
-_HEADS = ("fc.", "head.", "classifier.")
-
-
-def _backbone_weights(path: Path) -> dict[str, torch.Tensor]:
-    saved: Any = read_tensors(path)
-    for key in ("state_dict", "model"):
-        saved = saved.get(key, saved) if isinstance(saved, dict) else {}
-    for prefix in _WRAPPINGS:
-        if all(key.startswith(prefix) for key in saved):
-            saved = {key.removeprefix(prefix): value for key, value in saved.items()}
-    return saved
-
-
-def build_timm(spec: EncoderSpec) -> nn.Module:
-    "The architecture of a timm row, without a head and without its weights."
-    import timm
-
-    options = spec.options | ({"global_pool": spec.pooling} if spec.pooling else {})
-    if "mlp_layer" in options:
-        options["mlp_layer"] = getattr(timm.layers, options["mlp_layer"])
-    return timm.create_model(spec.architecture, pretrained=False, num_classes=0, **options)
-
-
-def _fill(network: nn.Module, weights: dict[str, torch.Tensor], path: Path) -> nn.Module:
-    own = network.state_dict()
-    load_strictly(network, {k: v for k, v in weights.items() if k in own or not k.startswith(_HEADS)}, path)
-    return network
-
-# %% ../nbs/lib/encoders.ipynb #923242e0
-def row_that_fits(path: Path) -> EncoderSpec:
-    "The first row of the table whose architecture takes the checkpoint at `path`."
-    weights, saved = _backbone_weights(path), read_tensors(path)
-    is_ciga = isinstance(saved, dict) and any(".resnet." in key for key in saved.get("state_dict", saved))
-    for spec in [ENCODERS["ciga-resnet18"]] if is_ciga else ENCODERS.values():
-        if spec.architecture != "transformers":
-            with torch.device("meta"):
-                network = build_timm(spec)
-            try:
-                _fill(network, weights, path)
-            except InputError:
-                continue
-            return spec
-    raise InputError(f"{path} fits no architecture in the encoder table. Say which it is, as NAME={path}.")
-
-
-def _load_transformers(path: Path) -> nn.Module:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    try:
-        network, notes = transformers.AutoModel.from_pretrained(
-            path.parent, output_loading_info=True, dtype="float32", trust_remote_code=False
-        )
-    except Exception as error:
-        raise InputError(f"{path.parent} is not a whole transformers model ({error}). Download it again.") from None
-    if missing := sorted(key for key in notes["missing_keys"] if not key.startswith("pooler.")):
-        raise InputError(f"{path} lacks {some(missing, 3)}. Give the checkpoint that belongs to its config.json.")
-    return network
-
-
-def _load_timm(spec: EncoderSpec) -> nn.Module:
-    # Skip the random start of a ViT, which takes seconds. Other architectures have buffers that no checkpoint holds.
-    with torch.device("meta" if spec.options.get("init_values") else "cpu"):
-        network = build_timm(spec)
-    return _fill(network, _backbone_weights(Path(spec.weights)), Path(spec.weights))
-
-# %% ../nbs/lib/encoders.ipynb #ef8f4bb9
-class _Float32(nn.Sequential):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return super().forward(x.float())
-
-
-def _round_filters(conv: Any, inputs: tuple[torch.Tensor]) -> None:
-    if conv.groups == 1 and conv.bias is not None:
-        typical = inputs[0].mean((0, 2, 3)).repeat_interleave(conv.weight[0, 0].numel())
-        exact = conv.weight.flatten(1)
-        rounded = exact.bfloat16().float()
-        owed = conv.bias + (exact - rounded) @ typical
-        owed -= conv.bias.copy_(owed.bfloat16())
-        for column in typical.abs().topk(8).indices[typical.abs().topk(8).values > 1e-3]:
-            step = (rounded[:, column] + owed / typical[column]).bfloat16().float() - rounded[:, column]
-            rounded[:, column] += step
-            owed -= step * typical[column]
-        conv.weight.copy_(rounded.view(conv.weight.shape))
-
-
-@torch.no_grad()
-def _fit_for_bfloat16(encoder: Any) -> None:
-    resnet, generator = encoder.network, torch.Generator().manual_seed(0)
-    later = nn.Sequential(resnet.layer1[1:], resnet.layer2, resnet.layer3, resnet.layer4)
-    hooks = [m.register_forward_pre_hook(_round_filters) for m in later.modules() if isinstance(m, nn.Conv2d)]
-    grain = sum(nn.functional.interpolate(torch.randn(1, 1, n, n, generator=generator), 96) for n in (3, 24, 96))
-    encoder(torch.tensor([200, 152, 183]).view(3, 1, 1) + 20 * grain)
-    for hook in hooks:
-        hook.remove()
-    resnet.conv1, resnet.layer1[0] = _Float32(resnet.conv1), _Float32(resnet.layer1[0])
+__all__ = ['Encoder', 'batch_size', 'save_encoder']
 
 # %% ../nbs/lib/encoders.ipynb #592c4835
 class Encoder(nn.Module):
@@ -139,10 +32,8 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
-        self.spec = spec
-        self.network = (
-            _load_transformers(Path(spec.weights)) if spec.architecture == "transformers" else _load_timm(spec)
-        )
+        self.spec, self.dtype = spec, torch.float32
+        self.network = load_network(spec)
         for name, values in zip(("mean", "std"), spec.statistics, strict=True):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
         self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
@@ -158,17 +49,20 @@ class Encoder(nn.Module):
 
     def frozen(self, device: str = "cpu", precision: str = "auto") -> Encoder:
         "Make this encoder quick on `device`, and no longer trainable."
+        where = pick_device(device)
+        self.dtype = fast_dtype(where, frozen=True) if precision == "auto" else torch.float32
         if type(self.eval().network).__name__ == "ResNet":
             fold_batch_norms(self)
-            if precision == "auto" and fast_dtype(pick_device(device)) == torch.bfloat16:
-                _fit_for_bfloat16(self)
-        return self.requires_grad_(False).to(pick_device(device))
+            if self.dtype == torch.bfloat16:
+                fit_for_bfloat16(self)
+        round_linear_layers(self, self.dtype)
+        return self.requires_grad_(False).to(where)
 
     @torch.inference_mode()
-    def encode(self, patches: np.ndarray, precision: str = "auto") -> np.ndarray:
-        "The features (N, D) of 8-bit patches (N, H, W, 3)."
+    def encode(self, patches: np.ndarray) -> np.ndarray:
+        "The features (N, D) of 8-bit patches (N, H, W, 3): in float32, until the encoder is `frozen`."
         device, inputs = self.mean.device, torch.from_numpy(np.ascontiguousarray(patches)).permute(0, 3, 1, 2)
-        with autocast(device, precision == "auto"):
+        with autocast(device, self.dtype):
             return in_batches(lambda x: self(x.to(device)).float().cpu(), inputs, batch_size(device)).numpy()
 
 

@@ -16,14 +16,16 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from .batch import Row, check_results_folder, for_each_slide, write_status
+from .batch import READERS, Row, for_each_slide
 from .cache import code_digest
-from .encoder_table import ENCODERS, EncoderSpec, find_encoder
+from .encoder_lookup import find_encoder
+from .encoder_table import ENCODERS, EncoderSpec
 from .features import Identity, require_same, write_features
 from .files import InputError, digest, sweep
 from .settings import FeatureSettings, StudySettings
 from .slides import LEVEL_TOLERANCE, Slide, SlideFile
 from .stain import Stain, load_reference
+from .status_tables import check_results_folder, write_status
 from .tiling import read_patches, tile_slide
 
 if TYPE_CHECKING:
@@ -64,19 +66,28 @@ class Extractor:
 
 # %% ../nbs/lib/extract.ipynb #b534f9f7
 _loaded: dict[tuple[str, ...], Encoder] = {}
-_loading = Lock()
+_turn = Lock()
 
 
 def _encoder(extractor: Extractor, device: str) -> Encoder:
     from pleo_stage.encoders import Encoder
 
-    with _loading:
+    with _turn:
         if (key := (extractor.encoder.digest, device, extractor.settings.precision)) not in _loaded:
             _loaded.clear()
             _loaded[key] = Encoder(extractor.encoder).frozen(*key[1:])
         return _loaded[key]
 
 
+def _prepare(extractor: Extractor, device: str) -> int:
+    return 1 if _encoder(extractor, device).mean.device.type == "cpu" else READERS
+
+
+def _encode(encoder: Encoder, patches: np.ndarray) -> np.ndarray:
+    with _turn:
+        return encoder.encode(patches)
+
+# %% ../nbs/lib/extract.ipynb #8e3b24e3
 def _geometry(slide: Slide, settings: FeatureSettings) -> dict[str, Any]:
     "The attributes of `coords` that TRIDENT and CLAM read."
     level, down = slide.level_for(settings.patch_mpp)
@@ -99,7 +110,7 @@ def _extract_slide(extractor: Extractor, out: Path, method: str, device: str, fi
         return {"status": "empty", "n_patches": 0, "mpp": slide.mpp, "reason": tiling.why_empty()}
     encoder = _encoder(extractor, device)
     batches = read_patches(slide, tiling, settings, extractor.reference, batch=batch_size(encoder.mean.device))
-    features = np.concatenate([encoder.encode(batch, settings.precision) for batch in batches])
+    features = np.concatenate([_encode(encoder, batch) for batch in batches])
     write_features(
         out / f"{file.slide_id}.h5", features, corners_px, extractor.identity, _geometry(slide, settings),
         key=key, source=str(file.path), slide_mpp=slide.mpp, patch_mpp=settings.patch_mpp,
@@ -133,7 +144,7 @@ def extract_features(files: list[SlideFile], out: Path, extractor: Extractor, st
     check_results_folder(out)
     task = partial(_extract_slide, extractor, out, method, study.device)
     status = for_each_slide(
-        task, files, study, "Features", partial(_finished, out, method), partial(_encoder, extractor, study.device)
+        task, files, study, "Features", partial(_finished, out, method), partial(_prepare, extractor, study.device)
     )
     for name in status.slide_id[status.status == "ok"]:
         (out / f"{name}.stale").unlink(missing_ok=True)

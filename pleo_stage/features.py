@@ -62,7 +62,7 @@ def _read_h5(path: Path) -> tuple[np.ndarray, Identity]:
 def _read_array(path: Path) -> np.ndarray:
     if path.suffix.lower() == ".npy":
         return np.load(path, allow_pickle=False)
-    from pleo_stage.compute import read_tensors
+    from pleo_stage.weights import read_tensors
 
     saved = read_tensors(path)
     return (saved["features"] if isinstance(saved, dict) else saved).detach().float().numpy()

@@ -14,10 +14,10 @@ from typing import Any
 import pandas as pd
 import shapely
 
-from .batch import Row, for_each_slide, merge_by_slide, write_status
-from .files import atomic, read_json, shipped, some, write_json
-from .marks import read_all_marks
-from .match import MATCHED, check_placement, match_marks
+from .batch import Row, for_each_slide
+from .files import atomic, read_json, shipped, write_json
+from .mark_matching import MARK_COLUMNS
+from .match import MATCHED
 from .nuclei_files import read_nuclei, write_geojson, write_label_image, write_nuclei
 from .nuclei_store import Nuclei
 from .nucleus_inputs import describe
@@ -26,48 +26,28 @@ from .pleomorphism import CRITERIA, load_scale, score_map, score_nuclei
 from .segmentation import Segmentation
 from .settings import Settings
 from .slides import SlideFile
-from .tables import one_spelling, plain, write_csv
+from .status_tables import merge_by_slide, write_status
+from .tables import plain, write_csv
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'MARK_COLUMNS', 'SCORE_COLUMNS', 'match_slides', 'Labelling', 'label_slides']
-
-# %% ../nbs/lib/labelling.ipynb #36388cbb
-MARK_COLUMNS = ["slide_id", "mark_id", "label", "kind", "x", "y", "nucleus_id", "distance_um", "status"]
-_NEAREST_NUCLEI = 30
-
-
-def _match_slide(found: Segmentation, file: SlideFile) -> Row:
-    nuclei, paths = found.nuclei(file.slide_id), found.marks[file.slide_id]
-    marks, mpp = read_all_marks(paths, nuclei.slide), nuclei.slide.mpp
-    marks[["x", "y"]] = xy_px = shapely.get_coordinates(shapely.centroid(marks.geometry.to_numpy()))
-    near = nuclei.tree.query(xy_px * mpp, min(_NEAREST_NUCLEI, nuclei.tree.n))[1]
-    table = match_marks(marks, nuclei.outlines(near.ravel()), mpp)
-    check_placement(table, nuclei.tree, mpp, some(paths))
-    ids = (table.row + 1).astype(str).where(table.row >= 0, "")
-    return {"status": "ok", "marks": table.assign(slide_id=file.slide_id, nucleus_id=ids)}
-
-
-def match_slides(found: Segmentation, settings: Settings) -> pd.DataFrame:
-    "Every slide's marks, with their nuclei. A slide whose marks cannot be used becomes `failed` in `found.status`."
-    files = [found.files[name] for name in found.marks if name in found.ok]
-    matched = for_each_slide(partial(_match_slide, found), files, settings.study.here(), "Matching")
-    found.fail(matched)
-    empty = pd.DataFrame(columns=[*MARK_COLUMNS, "row", "geometry"]).astype(
-        {"row": int, "x": float, "y": float, "distance_um": float}
-    )
-    marks = pd.concat([empty, *matched.get("marks", pd.Series()).dropna()], ignore_index=True)
-    return marks.assign(label=one_spelling(marks.label))
+__all__ = ['log', 'SCORE_COLUMNS', 'Labelling', 'label_slides']
 
 # %% ../nbs/lib/labelling.ipynb #037ec748
 _CELL_TYPES = {"tumour": "tumour", "tumor": "tumour", "lymphocyte": "lymphocyte", "lymphocytes": "lymphocyte"}
 
 
-def _labelled(nuclei: Nuclei, marked: pd.DataFrame, classifier: Path | None, classes: list[str]) -> pd.DataFrame:
+def _labelled(
+    nuclei: Nuclei, marked: pd.DataFrame, classifier: Path | None, classes: list[str], device: str
+) -> pd.DataFrame:
     from pleo_stage.classifiers import classify_slide, clear_types, load_classifier
 
-    own = classify_slide(load_classifier(classifier), nuclei).assign(label_source="classifier") if classifier else None
+    own = (
+        classify_slide(load_classifier(classifier, device), nuclei).assign(label_source="classifier")
+        if classifier
+        else None
+    )
     names_tumour = own is not None and "tumour" in {_CELL_TYPES.get(plain(name)) for name in classes}
     usual = None if names_tumour else classify_slide(load_classifier(), nuclei).assign(label_source="shipped")
     table = nuclei.table.join(usual if own is None else own)
@@ -88,7 +68,7 @@ def _label_slide(job: Labelling, classifier: Path | None, settings: Settings, ma
 
     name, nuclei, scale = file.slide_id, job.found.nuclei(file.slide_id), load_scale(settings.pleomorphism.scale)
     marks, slide = job.marks[job.marks.slide_id == name], nuclei.slide
-    table = _labelled(nuclei, marks[marks.status == MATCHED], classifier, job.classes)
+    table = _labelled(nuclei, marks[marks.status == MATCHED], classifier, job.classes, settings.study.device)
     if classifier:
         rows = worth_marking(
             table.loc[table.label_source != "mark", ["nearest", "lead"]], _SUGGESTED, partial(describe, nuclei)

@@ -8,22 +8,26 @@ from __future__ import annotations
 import numpy as np
 
 # %% auto #0
-__all__ = ['BASELINES', 'summarise', 'linear_probabilities', 'fit_baselines', 'fit_linear']
+__all__ = ['BASELINES', 'summarise', 'softmax', 'linear_probabilities', 'fit_baselines', 'fit_linear']
 
 # %% ../nbs/lib/linear.ipynb #f82bed12
 BASELINES = ("bag size", "mean features")
 
 
-def summarise(bag: np.ndarray) -> np.ndarray:
+def summarise(mean: np.ndarray, patches: int) -> np.ndarray:
     "The mean feature of a bag, then the log of its size."
-    return np.append(bag.mean(0, dtype="f8"), np.log(len(bag)))
+    return np.append(mean, np.log(patches))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    "Probabilities along the last axis. SciPy has this, but is slow to import."
+    odds = np.exp(logits - logits.max(-1, keepdims=True))
+    return odds / odds.sum(-1, keepdims=True)
 
 
 def linear_probabilities(matrix: np.ndarray, summaries: np.ndarray) -> np.ndarray:
     "Class probabilities from a matrix (D + 2, K) whose last row is the bias."
-    logits = summaries @ matrix[:-1] + matrix[-1]
-    odds = np.exp(logits - logits.max(-1, keepdims=True))
-    return odds / odds.sum(-1, keepdims=True)
+    return softmax(summaries @ matrix[:-1] + matrix[-1])
 
 
 def _standardiser(summaries: np.ndarray) -> np.ndarray:

@@ -6,22 +6,22 @@
 from __future__ import annotations
 
 import itertools
-import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import nn
 from tqdm import tqdm
 
-from .compute import autocast, pick_device
+from .compute import autocast, halving, in_batches, pick_device
 from .files import InputError, some
+from .patients import Bag, Patients, deal
 from .settings import MilSettings, StudySettings, changed
+from .stacks import Dense, pack, send, stacked
 
 # %% auto #0
-__all__ = ['WindowDropout', 'AttentionMIL', 'class_weights', 'focal_loss', 'resampled_epoch', 'Patients', 'age_strata', 'deal',
-           'logits_of', 'train_network', 'validation_loss', 'cross_validate']
+__all__ = ['WindowDropout', 'AttentionMIL', 'class_weights', 'focal_loss', 'resampled_epoch', 'logits_of', 'validation_loss',
+           'Fold', 'train_together', 'cross_validate']
 
 # %% ../nbs/05_mil.ipynb #cbb8e853
 class WindowDropout(nn.Module):
@@ -51,30 +51,34 @@ class AttentionMIL(nn.Module):
         dropout, widths, last = WindowDropout(settings.dropout), (inputs, *settings.widths), settings.widths[-1]
         self.register_buffer("centre", torch.zeros(inputs))
         self.register_buffer("scale", torch.ones(inputs))
-        layers = [(nn.Linear(*pair), nn.LeakyReLU(inplace=True), dropout) for pair in itertools.pairwise(widths)]
+        layers = [(Dense(*pair), nn.LeakyReLU(inplace=True), dropout) for pair in itertools.pairwise(widths)]
         self.patch = nn.Sequential(*itertools.chain(*layers))
-        self.attention = nn.Sequential(nn.Linear(last, last), nn.Tanh(), dropout, nn.Linear(last, 1))
-        self.classifier = nn.Sequential(nn.Linear(last, last), nn.LeakyReLU(), dropout, nn.Linear(last, classes))
+        self.attention = nn.Sequential(Dense(last, last), nn.Tanh(), dropout, Dense(last, 1))
+        self.classifier = nn.Sequential(Dense(last, last), nn.LeakyReLU(), dropout, Dense(last, classes))
 
-    def forward(self, bags: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        "The logits (B, K), and the attention (B, N) of each bag over the patches of them all."
-        hidden = self.patch((torch.cat(bags).to(self.centre.device) - self.centre).mul_(self.scale))
-        number = torch.arange(len(bags))
-        foreign = number.repeat_interleave(torch.tensor([len(bag) for bag in bags])) != number[:, None]
-        weights = self.attention(hidden).T.float().masked_fill(foreign.to(hidden.device), -torch.inf).softmax(1)
+    def forward(self, patches: torch.Tensor, foreign: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        "From what `pack` gives, which is used up: the logits (F, B, K), and the attention (F, B, N)."
+        hidden = self.patch(patches.sub_(self.centre.unsqueeze(-2)).mul_(self.scale.unsqueeze(-2)))
+        weights = self.attention(hidden).mT.float().masked_fill(foreign, -1e30).softmax(-1)
         return self.classifier(weights @ hidden).float(), weights
 
+    @torch.no_grad()
+    def judge(self, bag: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        "One bag's logits and attention."
+        logits, attention = self(*pack([[bag]], self.centre.device))
+        return logits[0, 0], attention[0, 0]
+
 # %% ../nbs/05_mil.ipynb #8eed36f9
-def class_weights(truth: np.ndarray) -> torch.Tensor:
+def class_weights(truth: np.ndarray) -> np.ndarray:
     "The square root of each class's inverse frequency, scaled to a mean of 1."
-    weights = torch.tensor(np.bincount(truth), dtype=torch.float32).rsqrt()
+    weights = np.bincount(truth).astype("f4") ** -0.5
     return weights / weights.mean()
 
 
-def focal_loss(logits: torch.Tensor, truth: torch.Tensor, weights: torch.Tensor, gamma: float) -> torch.Tensor:
-    "The mean of `weight * (1 - p) ** gamma * -log(p)`, with p the probability of the true class."
-    surprise = nn.functional.cross_entropy(logits, truth, reduction="none")
-    return (weights[truth] * (1 - torch.exp(-surprise)).clamp(min=1e-8) ** gamma * surprise).mean()
+def focal_loss(logits: torch.Tensor, truth: torch.Tensor, gamma: float) -> torch.Tensor:
+    "For each example `(1 - p) ** gamma * -log(p)`, with p the probability of its true class."
+    surprise = nn.functional.cross_entropy(logits.flatten(0, -2), truth.flatten(), reduction="none").view_as(truth)
+    return (1 - torch.exp(-surprise)).clamp(min=1e-8) ** gamma * surprise if gamma else surprise
 
 
 def resampled_epoch(truth: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -85,93 +89,76 @@ def resampled_epoch(truth: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         np.concatenate([rng.permutation(np.flatnonzero(truth == c))[:n] for c, n in enumerate(sizes)])
     )
 
-# %% ../nbs/05_mil.ipynb #2e47f53f
-@dataclass
-class Patients:
-    "Bags with their class numbers, and the strata and groups by which to split them."
-
-    bags: list[torch.Tensor]
-    truth: np.ndarray
-    strata: np.ndarray
-    groups: np.ndarray
-
-    def __getitem__(self, rows: np.ndarray) -> Patients:
-        return Patients([self.bags[i] for i in rows], self.truth[rows], self.strata[rows], self.groups[rows])
-
-
-def age_strata(truth: np.ndarray, age: pd.Series, folds: int) -> np.ndarray:
-    "Class by age tertile; class alone if some stratum would have fewer patients than there are folds."
-    tertile = np.ceil(age.rank(pct=True).fillna(0.5).to_numpy() * 3).astype(int)
-    strata = truth * 4 + tertile
-    return strata if np.unique(strata, return_counts=True)[1].min() >= folds else truth
-
-
-def deal(patients: Patients, parts: int, seed: int) -> np.ndarray:
-    "The part, from 0, that each patient falls in. Without any one part, every class is still there to learn from."
-    from sklearn.model_selection import StratifiedGroupKFold
-
-    part, classes = np.full(len(patients.truth), -1), np.unique(patients.truth)
-    if len(set(patients.groups)) >= parts and np.bincount(patients.strata).max() >= parts:
-        with warnings.catch_warnings(action="ignore"):
-            splitter = StratifiedGroupKFold(parts, shuffle=True, random_state=seed)
-            for number, (_, rows) in enumerate(splitter.split(part, patients.strata, patients.groups)):
-                part[rows] = number
-    if any(not (part == k).any() or len(set(patients.truth[part != k])) < len(classes) for k in range(parts)):
-        found = f"{np.bincount(patients.truth).tolist()} patients by class, in {len(set(patients.groups))} groups,"
-        raise InputError(f"{found} are too few for {parts} parts. Add patients, or lower folds or holdout under [mil].")
-    return part
-
 # %% ../nbs/05_mil.ipynb #d7677d8d
 @torch.no_grad()
-def logits_of(network: AttentionMIL, bags: list[torch.Tensor]) -> torch.Tensor:
-    "The logits of whole bags, without dropout."
-    network.eval()
-    return torch.cat([network([bag])[0] for bag in bags]).cpu()
+def logits_of(network: AttentionMIL, bags: Sequence[Bag]) -> torch.Tensor:
+    "The logits of whole bags."
+    device = network.eval().centre.device
+
+    def run(rows: torch.Tensor) -> torch.Tensor:
+        return network(*pack([[bags[i][:] for i in rows.tolist()]], device))[0][0]
+
+    return in_batches(run, torch.arange(len(bags)), 1 if device.type == "cpu" else 64).cpu()
 
 
-def _standardise(network: AttentionMIL, bags: list[torch.Tensor]) -> None:
-    mean, square = (torch.stack([(bag**power).mean(0) for bag in bags]).double().mean(0) for power in (1, 2))
-    spread = (square - mean**2).clamp(min=0).sqrt()
-    network.centre.copy_(mean)
-    network.scale.copy_(1 / (spread + 0.05 * spread.mean() + 1e-8))
-
-
-def _at_most(bag: torch.Tensor, patches: int) -> torch.Tensor:
-    return bag[torch.randperm(len(bag))[:patches]] if 0 < patches < len(bag) else bag
-
-# %% ../nbs/05_mil.ipynb #0f3083db
-def train_network(train: Patients, watch: Patients | None, settings: MilSettings, study: StudySettings) -> AttentionMIL:
-    "One network, trained on `train`."
-    torch.manual_seed(study.seed)
-    rng, device, classes = np.random.default_rng(study.seed), pick_device(study.device), train.truth.max() + 1
-    network = AttentionMIL(train.bags[0].shape[1], classes, settings).to(device)
-    if settings.standardise:
-        _standardise(network, train.bags)
-    weights = class_weights(train.truth) if settings.rebalance else torch.ones(classes)
-    optimiser = torch.optim.AdamW(
-        network.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
-    )
-    lowest, best = np.inf, network.state_dict()
-    for _ in range(settings.epochs):
-        order = resampled_epoch(train.truth, rng) if settings.rebalance else rng.permutation(len(train.truth))
-        network.train()
-        for rows in np.array_split(order, max(1, len(order) // settings.bags_per_step)):
-            with autocast(device):
-                logits, _ = network([_at_most(train.bags[i], settings.max_patches) for i in rows])
-            loss = focal_loss(logits.cpu(), torch.from_numpy(train.truth[rows]), weights, settings.focal_gamma)
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
-        if watch and (now := validation_loss(network, watch, weights, settings.focal_gamma)) < lowest:
-            lowest, best = now, {name: value.clone() for name, value in network.state_dict().items()}
-    network.load_state_dict(best)
-    return network.eval()
-
-
-def validation_loss(network: AttentionMIL, patients: Patients, weights: torch.Tensor, gamma: float) -> float:
-    "The loss of `network` on `patients`."
+def validation_loss(network: AttentionMIL, patients: Patients, weights: np.ndarray, gamma: float) -> float:
+    "The loss of `network` on `patients`, with these `weights` for the classes."
     with autocast(network.centre.device):
-        return focal_loss(logits_of(network, patients.bags), torch.from_numpy(patients.truth), weights, gamma).item()
+        losses = focal_loss(logits_of(network, patients.bags), torch.from_numpy(patients.truth), gamma)
+    return float(np.mean(weights[patients.truth] * losses.numpy()))
+
+# %% ../nbs/05_mil.ipynb #cba8243e
+class Fold:
+    def __init__(self, train: Patients, watch: Patients | None, settings: MilSettings, study: StudySettings) -> None:
+        torch.manual_seed(study.seed)
+        self.train, self.watch, self.settings, self.rng = train, watch, settings, np.random.default_rng(study.seed)
+        self.weights = class_weights(train.truth) if settings.rebalance else np.ones(train.truth.max() + 1, "f4")
+        self.network = AttentionMIL(train.moments.shape[2], len(self.weights), settings).to(pick_device(study.device))
+        if settings.standardise:
+            centre, spread = map(torch.from_numpy, train.centre_and_spread())
+            self.network.centre.copy_(centre)
+            self.network.scale.copy_(1 / (spread + 0.05 * spread.mean() + 1e-8))
+
+    def batches(self) -> Iterator[np.ndarray]:
+        "The training patients of each step. When they run out, the network has the epoch to keep."
+        truth, settings, lowest, best = self.train.truth, self.settings, np.inf, self.network.state_dict()
+        for _ in range(settings.epochs):
+            order = resampled_epoch(truth, self.rng) if settings.rebalance else self.rng.permutation(len(truth))
+            self.network.train()
+            yield from np.array_split(order, max(1, len(order) // settings.bags_per_step))
+            loss = (
+                validation_loss(self.network, self.watch, self.weights, settings.focal_gamma) if self.watch else -np.inf
+            )
+            if loss <= lowest:
+                lowest, best = loss, {name: value.clone() for name, value in self.network.state_dict().items()}
+        self.network.load_state_dict(best, assign=True)  # which takes it out of its stack
+
+# %% ../nbs/05_mil.ipynb #bbc000c1
+def _at_most(bag: Bag, patches: int) -> torch.Tensor:
+    return bag[torch.randperm(len(bag))[:patches]] if 0 < patches < len(bag) else bag[:]
+
+
+def train_together(folds: list[Fold]) -> list[AttentionMIL]:
+    "Train the networks of `folds`, which have the same settings, in one stack."
+    settings, stack = folds[0].settings, stacked([fold.network for fold in folds])
+    optimiser = torch.optim.AdamW(
+        stack.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+    )
+    device = stack.centre.device
+    for batches in itertools.zip_longest(*(fold.batches() for fold in folds), fillvalue=np.zeros(0, int)):
+        bags, size = [], (len(folds), max(map(len, batches)))
+        truth, share = np.zeros(size, np.int64), np.zeros(size, "f4")
+        for k, (fold, rows) in enumerate(zip(folds, batches, strict=True)):
+            bags.append([_at_most(fold.train.bags[i], settings.max_patches) for i in rows])
+            truth[k, : len(rows)] = classes = fold.train.truth[rows]
+            share[k, : len(rows)] = fold.weights[classes] / max(1, len(rows))
+        with autocast(device):
+            logits, _ = stack(*pack(bags, device))
+        loss = (focal_loss(logits, send(truth, device), settings.focal_gamma) * send(share, device)).sum()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    return [fold.network.eval() for fold in folds]
 
 # %% ../nbs/05_mil.ipynb #57a41d17
 _SEARCHABLE = ("dropout", "epochs", "learning_rate", "weight_decay", "focal_gamma", "max_patches", "bags_per_step")
@@ -194,21 +181,27 @@ def _search(patients: Patients, folds: np.ndarray, settings: MilSettings, study:
     def loss(point: MilSettings) -> float:
         networks = enumerate(network for network, _ in cross_validate(patients, folds, point, study))
         weights = class_weights(patients.truth)
-        return sum(
-            validation_loss(n, patients[np.flatnonzero(folds == k)], weights, settings.focal_gamma) for k, n in networks
-        )
+        return sum(validation_loss(n, patients[folds == k], weights, settings.focal_gamma) for k, n in networks)
 
     return min(points, key=loss)
 
-
+# %% ../nbs/05_mil.ipynb #50bde7a0
 def cross_validate(
     patients: Patients, folds: np.ndarray, settings: MilSettings, study: StudySettings
 ) -> list[tuple[AttentionMIL, MilSettings]]:
     "For each fold, the network trained without it and the settings that it was trained with."
-    inner, trained = settings.selection == "inner", []
+    device, numbers, inner = pick_device(study.device), range(folds.max() + 1), settings.selection == "inner"
+    patients = patients.on(device)
     shared = settings if inner else _search(patients, folds, settings, study)
-    for fold in tqdm(range(folds.max() + 1), "Folds", unit="fold", leave=False):
-        train, validation = patients[np.flatnonzero(folds != fold)], patients[np.flatnonzero(folds == fold)]
-        chosen = _search(train, deal(train, 3, study.seed), shared, study) if shared.grid else shared
-        trained.append((train_network(train, None if inner else validation, chosen, study), chosen))
-    return trained
+    trains = [patients[folds != k] for k in numbers]
+    chosen = [_search(train, deal(train, 3, study.seed), shared, study) if shared.grid else shared for train in trains]
+
+    def attempt(size: int) -> list[AttentionMIL]:
+        stacks = [numbers[start : start + size] for start in numbers[::size]]
+        made = (
+            [Fold(trains[k], None if inner else patients[folds == k], chosen[k], study) for k in ks] for ks in stacks
+        )
+        return [network for stack in tqdm(made, "Folds", len(stacks), leave=False) for network in train_together(stack)]
+
+    together = device.type != "cpu" and all(point == chosen[0] for point in chosen)
+    return list(zip(halving(attempt, len(numbers) if together else 1), chosen, strict=True))

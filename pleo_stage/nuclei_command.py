@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from .batch import check_results_folder
 from .classifiers import load_classifier
 from .files import InputError, sweep
 from .label_reports import show_labels
-from .labelling import Labelling, label_slides, match_slides
+from .labelling import Labelling, label_slides
+from .mark_matching import match_slides
 from .marks import pair_marks
 from .nuclei_files import GEOJSON_START
 from .nuclei_reports import show_mark_account, show_status
@@ -22,6 +22,7 @@ from .report import Report
 from .segmentation import segment_slides
 from .settings import Settings
 from .slides import SlideFile, find_slides
+from .status_tables import check_results_folder
 
 # %% auto #0
 __all__ = ['nuclei']

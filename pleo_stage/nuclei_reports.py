@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from .labelling import MARK_COLUMNS
+from .mark_matching import MARK_COLUMNS
 from .match import MATCHED, rule_accuracy
 from .overlays import Field, class_legend
 from .palette import GREY, PALETTE, colours_for

@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from .cache import cached, step_key
-from .encoder_table import find_encoder
+from .encoder_lookup import find_encoder
 from .files import InputError, content_digest, read_json, shipped
-from .labelling import MARK_COLUMNS, Labelling, label_slides, match_slides
+from .labelling import Labelling, label_slides
+from .mark_matching import MARK_COLUMNS, match_slides
 from .marks import pair_marks
 from .nucleus_inputs import crops, inputs_of
 from .pleomorphism import load_scale

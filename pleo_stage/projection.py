@@ -28,6 +28,8 @@ def project(x: np.ndarray, method: str, seed: int = 0) -> np.ndarray:
             from sklearn.manifold import TSNE
 
             return TSNE(perplexity=min(30, (len(x) - 1) / 3), random_state=seed).fit_transform(x)
+        from sklearn.neighbors import NearestNeighbors
         from umap import UMAP
 
-        return UMAP(n_neighbors=min(15, len(x) - 1), random_state=seed).fit_transform(x)
+        distances, neighbours = NearestNeighbors(n_neighbors=(count := min(15, len(x) - 1))).fit(x).kneighbors(x)
+        return UMAP(count, precomputed_knn=(neighbours, distances.astype("f4")), random_state=seed).fit_transform(x)

@@ -5,8 +5,11 @@
 # %% ../nbs/lib/public_stage.ipynb #352af98e
 from __future__ import annotations
 
+import tempfile
 import zipfile
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -15,13 +18,13 @@ from tqdm import tqdm
 from .bracs_ft import finetune
 from .cohorts import read_cohort
 from .compact_training import restain
-from .encoder_table import find_encoder
+from .encoder_lookup import find_encoder
 from .encoders import Encoder
 from .features import find_features
 from .linear import BASELINES
 from .metrics import across_folds, all_metrics, bootstrap, paired_permutation
-from .mil import deal
 from .patch_sets import image_patches, read_patch_set, write_patch_set
+from .patients import deal
 from .predictions import read_predictions
 from .public import Tables, read_m2c
 from .settings import FeatureSettings, FinetuneSettings, MilSettings, StudySettings
@@ -40,7 +43,9 @@ def corrected_interval(differences: pd.Series, folds: int = 5) -> dict[str, floa
     return {"value": differences.mean(), "low": differences.mean() - reach, "high": differences.mean() + reach}
 
 # %% ../nbs/lib/public_stage.ipynb #17b34c1e
-def _across_sites(folder: Path, settings: MilSettings, seeds: int, shuffle: bool = False) -> pd.DataFrame:
+def _across_sites(
+    folder: Path, scratch: IO[bytes], settings: MilSettings, seeds: int, shuffle: bool = False
+) -> pd.DataFrame:
     "The ROC AUC of the model, its two halves and the baselines, a row for each outer fold."
     from sklearn.model_selection import StratifiedGroupKFold
 
@@ -49,7 +54,7 @@ def _across_sites(folder: Path, settings: MilSettings, seeds: int, shuffle: bool
         cohort.patients.loc[~cohort.column(settings.target).str.match("Infiltrating (Ductal|Lobular)"), "excluded"] = (
             "other type"
         )
-    bags = read_bags(find_features([folder / "bags"]), cohort)[0]
+    bags = read_bags(find_features([folder / "bags"]), cohort, scratch)[0]
     patients, classes = to_patients(bags, cohort, settings, "site")
     extra = tumour_and_nodes(cohort.patients.loc[list(bags)]) if settings.target == "stage" else None
     for seed in tqdm(range(seeds), "Repeats"):
@@ -68,7 +73,7 @@ def _across_sites(folder: Path, settings: MilSettings, seeds: int, shuffle: bool
                 settings,
                 study,
             ).model
-            raw = np.array([model(patients.bags[i].numpy())[0] for i in test])
+            raw = np.array([model(patients.bags[i][:].numpy())[0] for i in test])
             found = {"model": model.decision(raw)[0]} | dict(
                 zip(["attention alone", "linear alone", *BASELINES], raw.swapaxes(0, 1), strict=True)
             )
@@ -80,13 +85,14 @@ def _across_sites(folder: Path, settings: MilSettings, seeds: int, shuffle: bool
 
 def staging_results(data: Path) -> Tables:
     "The default model on 25 folds of whole sites, and two controls."
-    folder = data / "tcga_bags"
-    folds = _across_sites(folder, MilSettings(), seeds=5)
+    with tempfile.TemporaryFile() as scratch:
+        run = partial(_across_sites, data / "tcga_bags", scratch)
+        folds = run(MilSettings(), seeds=5)
+        controls = {
+            "shuffled stages": run(MilSettings(), seeds=2, shuffle=True),
+            "ductal against lobular": run(MilSettings(target="histological_type"), seeds=1),
+        }
     folds["model less mean features"] = folds.model - folds["mean features"]
-    controls = {
-        "shuffled stages": _across_sites(folder, MilSettings(), seeds=2, shuffle=True),
-        "ductal against lobular": _across_sites(folder, MilSettings(target="histological_type"), seeds=1),
-    }
     rows = {name: folds[name] for name in folds} | {name: table.model for name, table in controls.items()}
     return {
         "roc_auc": pd.DataFrame({name: corrected_interval(values) for name, values in rows.items()})

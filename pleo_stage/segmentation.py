@@ -24,6 +24,7 @@ from .label_maps import outlines
 from .marks import read_all_marks
 from .morphometry import STAIN, measure_shapes, measure_stain
 from .nuclei_store import DESCRIPTOR_WIDTH, Nuclei, progress, write_part
+from .scope import Scope, regions_of
 from pleo_stage.segmenters import (
     COARSEST_MPP,
     NUCLEI_MPP,
@@ -36,68 +37,11 @@ from pleo_stage.segmenters import (
 from .settings import NucleiSettings, StudySettings
 from .slides import Slide, SlideFile
 from .stitch import Nucleus, Stitcher
-from .tiling import OVERVIEW_MPP, Kind, sort_pixels
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'LEAST_AREA_UM2', 'regions_of', 'Scope', 'segment_slide', 'segment_once', 'Segmentation', 'segment_slides']
-
-# %% ../nbs/lib/segmentation.ipynb #32e1cb7a
-_WHOLE_UP_TO_MM2, _AROUND_UM = 4.0, 25.0
-
-
-def regions_of(marks: pd.DataFrame, mpp: float) -> shapely.Geometry | None:
-    "The part of the slide that `marks` ask for; None for all of it."
-    if not (marks.kind == "region").any():
-        return None
-    regions, small = (
-        shapely.union_all(marks.geometry[marks.kind == "region"]),
-        marks.geometry[marks.kind.isin(["dot", "outline"])].to_numpy(),
-    )
-    stray = small[~shapely.intersects(regions, shapely.centroid(small))]
-    return shapely.union_all([regions, *shapely.buffer(stray, _AROUND_UM / mpp)])
-
-
-class Scope:
-    "The box to be tiled, and which patches and nuclei in it count."
-
-    def __init__(self, slide: Slide, regions: shapely.Geometry | None) -> None:
-        self.slide, self.regions, whole = slide, regions, np.array([slide.origin_px, slide.origin_px + slide.size_px])
-        self.reach = shapely.buffer(regions, _AROUND_UM / slide.mpp)  # so that nuclei on a region's edge are whole
-        low, high = whole if regions is None else np.reshape(self.reach.bounds, (2, 2)).round().clip(*whole)
-        self.corner_px, self.step = low, NUCLEI_MPP / slide.mpp
-        self.size_px = tuple(((high - low) / self.step).round().astype(int).clip(1).tolist())
-        self.small = np.prod(slide.size_px * slide.mpp / 1000) <= _WHOLE_UP_TO_MM2
-        if regions is None:
-            self.kinds, _ = sort_pixels(slide.overview(OVERVIEW_MPP))
-        shapely.prepare([regions, self.reach])
-
-    def level0(self, xy: np.ndarray) -> np.ndarray:
-        "Level-0 positions from those in the box, at 0.25 um/px."
-        return self.corner_px + xy * self.step
-
-    def _cells(self, xy_px: np.ndarray) -> np.ndarray:
-        cells = ((xy_px - self.slide.origin_px) * self.slide.mpp / OVERVIEW_MPP).astype(int)
-        return cells.clip(0, np.array(self.kinds.shape[::-1]) - 1)
-
-    def window(self, across: np.ndarray, down: np.ndarray) -> np.ndarray | None:
-        "The corners of the part to segment of the patch with these spans, or None if there is none."
-        patch = np.column_stack([across[:2], down[:2]])
-        if self.regions is not None:
-            if not self.reach.intersects(box := shapely.box(*self.level0(patch).ravel())):
-                return None
-            low, high = (np.reshape(self.reach.intersection(box).bounds, (2, 2)) - self.corner_px) / self.step
-            return np.array([low // 16 * 16, high // 16 * 16 + 16]).astype(int).clip(*patch)
-        (x0, y0), (x1, y1) = self._cells(self.level0(patch))
-        seen = self.kinds[y0 : y1 + 1, x0 : x1 + 1]
-        return patch if ((seen != Kind.black).mean() > 0.1 if self.small else (seen == Kind.tissue).any()) else None
-
-    def keeps(self, xy_px: np.ndarray) -> np.ndarray:
-        "Which of the nuclei at these level-0 positions count."
-        if self.regions is not None:
-            return shapely.contains_xy(self.regions, xy_px)
-        return self.small | (self.kinds[tuple(self._cells(xy_px).T[::-1])] <= Kind.tissue)
+__all__ = ['log', 'LEAST_AREA_UM2', 'segment_slide', 'Segmentation', 'segment_slides']
 
 # %% ../nbs/lib/segmentation.ipynb #a817a250
 LEAST_AREA_UM2 = 3.0
@@ -187,15 +131,9 @@ def segment_slide(
 def _slide_task(
     work: Path, marks: dict[str, list[Path]], spec: SegmenterSpec, method: str, device: str, file: SlideFile
 ) -> Row:
+    "Bring a slide's store up to date, and return its row of the status table."
     slide, folder = Slide(file), work / file.slide_id
     regions = regions_of(read_all_marks(marks[file.slide_id], slide), slide.mpp) if file.slide_id in marks else None
-    return segment_once(slide, regions, folder, spec, method, device)
-
-
-def segment_once(
-    slide: Slide, regions: shapely.Geometry | None, folder: Path, spec: SegmenterSpec, method: str, device: str
-) -> Row:
-    "Bring the store in `folder` up to date, and return the slide's row of the status table."
     key, state = digest(method, slide.file.stamp(), regions and regions.wkb_hex), folder / "state.json"
     with FileLock(folder.with_name(f".{folder.name}.lock")):
         if not state.exists() or read_json(state)["key"] != key:
@@ -208,7 +146,7 @@ def segment_once(
             write_json(state, {"key": key, "mpp": slide.mpp} | found)
         return read_json(state)
 
-
+# %% ../nbs/lib/segmentation.ipynb #d2f0eb40
 @dataclass
 class Segmentation:
     "Many slides' nuclei."

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cv2
 import numpy as np
 
-from .encoder_table import fetch
+from .downloads import fetch
 from .files import InputError, content_digest, shipped
 from .settings import NucleiSettings, suggest
 

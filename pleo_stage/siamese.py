@@ -17,8 +17,8 @@ from tqdm import tqdm
 
 from .augment import augment
 from .compact import read_compact
-from .compute import autocast, in_batches, pick_device
-from .encoder_table import find_encoder
+from .compute import Learner, autocast, in_batches, pick_device
+from .encoder_lookup import find_encoder
 from .encoders import Encoder
 from .files import shipped
 from .palette import UNKNOWN
@@ -71,7 +71,7 @@ class Embedder(nn.Module):
         x = inputs.to(self.projection.weight.device).float()
         if is_crop := x.ndim == 4:
             x = augment(x.permute(0, 3, 1, 2)) if self.training else x.permute(0, 3, 1, 2)
-        with autocast(x.device, is_crop):
+        with autocast(x.device, None if is_crop else torch.float32):
             x = self.backbone(x)
         return F.normalize(self.projection(x.float()), dim=1)
 
@@ -112,23 +112,24 @@ def train_embedder(
         F.normalize(torch.randn(len(counts), settings.dimensions), dim=1).to(device),
         (1 / counts.clamp(min=1)).to(device),
     )
-    optimiser = torch.optim.Adam(embedder.parameters(), settings.learning_rate, fused=True)
+    learner = Learner(torch.optim.Adam(embedder.parameters(), settings.learning_rate, fused=True))
     batches = math.ceil(len(truth) / settings.batch_size)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, settings.epochs * batches)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(learner.optimiser, settings.epochs * batches)
+
+    def loss_of(anchors: np.ndarray) -> torch.Tensor:
+        rows = random_triplets(anchors, truth, rng) if settings.mining == "random" else anchors
+        embeddings = embedder(x[rows])
+        if settings.mining == "random":
+            anchor, positive, negative = embeddings.chunk(3)
+            loss = F.triplet_margin_loss(anchor, positive, negative, settings.margin)
+        else:
+            loss = mined_triplet_loss(embeddings, y[rows], settings.margin)
+        return loss + settings.class_loss * F.cross_entropy(8 * embeddings @ directions.T, y[rows], weights)
+
     embedder.train()
     for _ in tqdm(range(settings.epochs), "Embedding", unit="epoch", leave=False, delay=3):
         for anchors in np.array_split(rng.permutation(len(truth)), batches):
-            rows = random_triplets(anchors, truth, rng) if settings.mining == "random" else anchors
-            embeddings = embedder(x[rows])
-            if settings.mining == "random":
-                anchor, positive, negative = embeddings.chunk(3)
-                loss = F.triplet_margin_loss(anchor, positive, negative, settings.margin)
-            else:
-                loss = mined_triplet_loss(embeddings, y[rows], settings.margin)
-            loss = loss + settings.class_loss * F.cross_entropy(8 * embeddings @ directions.T, y[rows], weights)
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
+            learner.step(loss_of, anchors)
             schedule.step()
     return embedder.eval()
 

@@ -16,7 +16,6 @@ import torch
 from tqdm import tqdm
 
 from .cohorts import Cohort, pair_slides
-from .compute import load_strictly, read_tensors, save_weights
 from .decisions import Decision
 from .features import BagReader, Identity
 from .files import InputError, content_digest, write_json
@@ -24,20 +23,20 @@ from .linear import linear_probabilities, summarise
 from .mil import AttentionMIL
 from .predictions import MODEL_VERSION, patient_digest, prediction_table, read_card
 from .settings import MilSettings
+from .weights import load_strictly, read_tensors, save_weights
 
 # %% auto #0
 __all__ = ['raw_probabilities', 'StageModel', 'predict']
 
-# %% ../nbs/lib/stage_model.ipynb #7d51e2b1
-@torch.no_grad()
+# %% ../nbs/lib/stage_model.ipynb #abe84556
 def raw_probabilities(
     networks: list[AttentionMIL], linear: np.ndarray, bag: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     "Probabilities (4, K), and the mean attention over the bag's patches. `linear` stacks the other three's matrices."
     logits, attention = (
-        torch.cat(part) for part in zip(*(network([torch.from_numpy(bag)]) for network in networks), strict=True)
+        torch.stack(part) for part in zip(*(network.judge(torch.from_numpy(bag)) for network in networks), strict=True)
     )
-    summary = summarise(bag)
+    summary = summarise(bag.mean(0, dtype="f8"), len(bag))
     p = [logits.double().softmax(1).mean(0).numpy(), *(linear_probabilities(matrix, summary) for matrix in linear)]
     return np.array(p), attention.mean(0).numpy()
 

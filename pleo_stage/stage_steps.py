@@ -15,7 +15,7 @@ from filelock import FileLock
 from .batch import Row, for_each_slide
 from .cache import cached, code_digest, step_key
 from .cohorts import Cohort, pair_slides, read_cohort
-from .encoder_table import find_encoder
+from .encoder_lookup import find_encoder
 from .extract import Extractor, extract_features
 from .features import find_features
 from .files import InputError, digest, remove, stamp
@@ -24,8 +24,8 @@ from .settings import FeatureSettings
 from .slides import Slide, SlideFile
 from .stain import load_reference
 from .study import Study
-from .thumbnails import tiling_thumbnail
 from .tiling import tile_slide
+from .tiling_pictures import tiling_thumbnail
 
 # %% auto #0
 __all__ = ['tiling_step', 'patches_step', 'candidate_step', 'finetune_step', 'CohortFeatures', 'study_extractor', 'features_step',

@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from tqdm import tqdm
 
 from .cohorts import Cohort, pair_slides
@@ -20,7 +20,8 @@ from .decisions import Decision, top_f1_table
 from .features import BagReader, Identity
 from .files import InputError, some
 from .linear import fit_baselines, fit_linear, summarise
-from .mil import Patients, age_strata, cross_validate, deal
+from .mil import cross_validate
+from .patients import Patients, StoredBag, age_strata, deal
 from .predictions import patient_digest, prediction_table
 from .settings import MilSettings, StudySettings
 from .stage_model import StageModel, raw_probabilities
@@ -31,13 +32,19 @@ from .tables import write_csv
 __all__ = ['read_bags', 'to_patients', 'tumour_and_nodes', 'Fitted', 'fit_model', 'train_model']
 
 # %% ../nbs/lib/stage_training.ipynb #c7faff1b
-def read_bags(files: Mapping[str, Path], cohort: Cohort) -> tuple[dict[str, np.ndarray], Identity, pd.DataFrame]:
-    "Each usable patient's bag, the features' identity, and what went unused."
+def read_bags(
+    files: Mapping[str, Path], cohort: Cohort, scratch: IO[bytes]
+) -> tuple[dict[str, StoredBag], Identity, pd.DataFrame]:
+    "Each usable patient's bag, kept in `scratch`; the features' identity; and what went unused."
     slides, read = pair_slides(files, cohort), BagReader()
     by_patient = tqdm(
         slides[slides.unused == ""].groupby("patient_id").slide_id, "Reading bags", unit="patient", leave=False
     )
-    bags = {patient: bag for patient, names in by_patient if len(bag := read(files[name] for name in names))}
+    bags = {
+        patient: StoredBag(scratch, bag)
+        for patient, names in by_patient
+        if len(bag := read(files[name] for name in names))
+    }
     if read.identity is None:
         raise InputError(
             f"No patient in {cohort.path} has both a label and features. The features are of {some(files, 3)}; the "
@@ -54,7 +61,7 @@ def read_bags(files: Mapping[str, Path], cohort: Cohort) -> tuple[dict[str, np.n
 
 
 def to_patients(
-    bags: dict[str, np.ndarray], cohort: Cohort, settings: MilSettings, group: str
+    bags: dict[str, StoredBag], cohort: Cohort, settings: MilSettings, group: str
 ) -> tuple[Patients, tuple[str, ...]]:
     "The bags with their classes, strata and groups, and the names of the classes."
     ids = list(bags)
@@ -69,7 +76,7 @@ def to_patients(
         raise InputError(f"{cohort.path} has no single {group} for {some(groups.index[groups == ''])}. Fill it in.")
     truth = pd.Index(classes).get_indexer(labels)
     strata = age_strata(truth, cohort.ages()[ids], settings.folds)
-    return Patients([torch.from_numpy(bag) for bag in bags.values()], truth, strata, groups.to_numpy(str)), classes
+    return Patients.of(bags.values(), truth, strata, groups.to_numpy(str)), classes
 
 
 def tumour_and_nodes(patients: pd.DataFrame) -> np.ndarray:
@@ -96,7 +103,7 @@ def fit_model(
     study: StudySettings,
 ) -> Fitted:
     "A model of `patients`. `extra` holds their pT and pN, for a model of stage."
-    summaries, truth = np.array([summarise(bag.numpy()) for bag in patients.bags]), patients.truth
+    summaries, truth = np.array(list(map(summarise, patients.moments[:, 0], map(len, patients.bags)))), patients.truth
 
     def linear(rows: np.ndarray) -> np.ndarray:
         own = fit_linear(summaries[rows], truth[rows], extra is not None, None if extra is None else extra[rows])
@@ -106,7 +113,7 @@ def fit_model(
     matrices = [linear(folds != fold) for fold in range(len(networks))]
     raw = np.array(
         [
-            raw_probabilities([networks[k].cpu()], matrices[k], bag.numpy())[0]
+            raw_probabilities([networks[k].cpu()], matrices[k], bag[:].numpy())[0]
             for bag, k in zip(patients.bags, folds, strict=True)
         ]
     )
@@ -126,15 +133,24 @@ def train_model(
     left_out: pd.DataFrame | None = None,  # slides that have no features, and why, for the account
 ) -> StageModel:
     "Train and validate a model, and write it to `folder` with its predictions and an account of the cohort."
-    bags, identity, unused = read_bags(files, cohort)
-    (everyone, classes), ids, target = to_patients(bags, cohort, settings, group), np.array(list(bags)), settings.target
-    held = (
-        deal(everyone, round(1 / settings.holdout), study.seed) == 0 if settings.holdout else np.zeros(len(ids), bool)
-    )
-    patients, learnt = everyone[np.flatnonzero(~held)], ids[~held]
-    folds = deal(patients, settings.folds, study.seed)
-    extra = tumour_and_nodes(cohort.patients.loc[learnt]) if target == "stage" else None
-    model, raw, chosen = fit_model(patients, folds, extra, classes, settings, study)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as scratch:  # the system's temporary folder may be small, or be memory
+        bags, identity, unused = read_bags(files, cohort, scratch)
+        (everyone, classes), ids, target = (
+            to_patients(bags, cohort, settings, group),
+            np.array(list(bags)),
+            settings.target,
+        )
+        held = (
+            deal(everyone, round(1 / settings.holdout), study.seed) == 0
+            if settings.holdout
+            else np.zeros(len(ids), bool)
+        )
+        patients, learnt = everyone[~held], ids[~held]
+        folds = deal(patients, settings.folds, study.seed)
+        extra = tumour_and_nodes(cohort.patients.loc[learnt]) if target == "stage" else None
+        model, raw, chosen = fit_model(patients, folds, extra, classes, settings, study)
+        tested = {name: model(bags[name][:].numpy())[0] for name in ids[held]}
     slides, decision, truth, tables = pair_slides(files, cohort), model.decision, cohort.column(target), []
     names = {*learnt, *slides.slide_id[slides.patient_id.isin(learnt)]}
     model.identity, model.trained_on = identity, sorted(map(patient_digest, names))
@@ -147,9 +163,8 @@ def train_model(
         )
         rows = dict(zip(learnt[~rest], raw[~rest], strict=True))
         tables.append(prediction_table(rows, own, classes, target, truth).assign(part=f"fold {fold + 1}"))
-    if held.any():
-        rows = {name: model(bags[name])[0] for name in ids[held]}
-        tables.append(prediction_table(rows, decision, classes, target, truth).assign(part="hold-out"))
+    if tested:
+        tables.append(prediction_table(tested, decision, classes, target, truth).assign(part="hold-out"))
     searched = [{key: getattr(point, key) for key in settings.grid} for point in chosen]
     model.save(folder, study=study.model_dump(include={"recipe", "seed"}), group=group, grid_chosen=searched)
     table = pd.concat(tables, ignore_index=True)

@@ -14,7 +14,7 @@ from .palette import PALETTE
 from .plots import panels, styled
 from .report import Report
 from .settings import FeatureSettings
-from .thumbnails import PATCH_COLOURS
+from .tiling_pictures import PATCH_COLOURS
 
 # %% auto #0
 __all__ = ['MAX_SLIDES_SHOWN', 'show_tiling']

@@ -11,7 +11,8 @@ import transformers
 from helpers import tissue
 
 from pleo_stage.bracs_ft import PatchClassifier
-from pleo_stage.encoder_table import ENCODERS, find_encoder
+from pleo_stage.encoder_lookup import find_encoder
+from pleo_stage.encoder_table import ENCODERS
 from pleo_stage.encoders import Encoder, save_encoder
 from pleo_stage.files import InputError
 from pleo_stage.settings import FinetuneSettings
@@ -42,7 +43,7 @@ def test_gated_architectures_load_strictly(tmp_path, name, architecture, options
     encoder = Encoder(find_encoder(str(path)))
     assert encoder.spec.source == ENCODERS[name].source and encoder.network.global_pool == "token"
     assert round(sum(p.numel() for p in encoder.parameters()) / 1e6) == millions
-    assert np.isfinite(features := encoder.encode(PATCHES[:1], "float32")).all() and features.shape == (1, width)
+    assert np.isfinite(features := encoder.encode(PATCHES[:1])).all() and features.shape == (1, width)
     torch.save({key: value for key, value in weights.items() if ".ls1." not in key}, path)
     with pytest.raises(InputError, match="missing: blocks.0.ls1.gamma"):
         Encoder(find_encoder(f"{name}={path}"))
@@ -55,9 +56,7 @@ def test_phikon_v2_gives_the_class_token(tmp_path):
     mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
     with torch.no_grad():
         expected = network(((torch.tensor(PATCHES[:1]) / 255 - mean) / std).permute(0, 3, 1, 2)).last_hidden_state[:, 0]
-    assert np.allclose(
-        Encoder(find_encoder(f"phikon-v2={tmp_path}")).encode(PATCHES[:1], "float32"), expected, atol=1e-3
-    )
+    assert np.allclose(Encoder(find_encoder(f"phikon-v2={tmp_path}")).encode(PATCHES[:1]), expected, atol=1e-3)
     config.num_hidden_layers = 25
     config.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="lacks encoder.layer.24"):
@@ -70,7 +69,7 @@ def test_ciga_checkpoint_is_unwrapped_and_fed_with_halves(tmp_path):
     network.fc = torch.nn.Identity()
     expected = network(torch.tensor(PATCHES).permute(0, 3, 1, 2) / 127.5 - 1).detach()
     assert np.allclose(
-        Encoder(find_encoder(str(tmp_path / "c.ckpt"))).frozen("cpu", "float32").encode(PATCHES, "float32"),
+        Encoder(find_encoder(str(tmp_path / "c.ckpt"))).frozen("cpu", "float32").encode(PATCHES),
         expected,
         atol=1e-3,
     )
@@ -86,15 +85,14 @@ def test_input_statistics(monkeypatch, name, grey):
         seen.append(pixel_values if x is None else x)
         return SimpleNamespace(last_hidden_state=torch.zeros(1, 1, 1))
 
-    for loader in ("_load_timm", "_load_transformers"):
-        monkeypatch.setattr(f"pleo_stage.encoders.{loader}", lambda _: network)
+    monkeypatch.setattr("pleo_stage.encoders.load_network", lambda _: network)
     Encoder(ENCODERS[name])(torch.full((1, 3, 4, 4), 128, dtype=torch.uint8))
     assert seen[0][0, 0].mean() == pytest.approx(grey, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["resnet50", "dinov2-small"])
 def test_quick_features_keep_a_cosine_of_0_999(name):
-    plain = Encoder(find_encoder(name)).encode(PATCHES, "float32")
+    plain = Encoder(find_encoder(name)).encode(PATCHES)
     quick = Encoder(find_encoder(name)).frozen().encode(PATCHES)
     assert torch.cosine_similarity(torch.tensor(plain), torch.tensor(quick)).min() >= 0.999
 
@@ -105,9 +103,7 @@ def test_a_timm_name_and_a_module_prefix_give_timms_own_features(tmp_path):
     mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
     expected = network(((torch.tensor(PATCHES) / 255 - mean) / std).permute(0, 3, 1, 2)).detach()
     for name in ("resnet18.a1_in1k", str(tmp_path / "w.pth")):
-        assert np.allclose(
-            Encoder(find_encoder(name)).frozen("cpu", "float32").encode(PATCHES, "float32"), expected, atol=1e-3
-        )
+        assert np.allclose(Encoder(find_encoder(name)).frozen("cpu", "float32").encode(PATCHES), expected, atol=1e-3)
 
 
 def test_a_gated_model_says_how_to_get_it(monkeypatch):
@@ -136,13 +132,13 @@ def test_a_pickle_is_never_run(tmp_path):
 def test_lora_adapts_query_and_value_and_is_saved_merged(tmp_path):
     model = PatchClassifier(find_encoder("dinov2-small"), "lora", 2, 224, FinetuneSettings()).eval()
     adapters = [p for name, p in model.named_parameters() if "lora_B" in name and p.requires_grad]
-    before = model.encoder.encode(PATCHES, "float32")
+    before = model.encoder.encode(PATCHES)
     for adapter in adapters:
         torch.nn.init.normal_(adapter, std=0.02)
-    adapted = model.encoder.encode(PATCHES, "float32")
+    adapted = model.encoder.encode(PATCHES)
     model.merge()
     save_encoder(model.encoder, tmp_path, "mine")
     assert len(adapters) == 2 * 12 and not np.allclose(before, adapted, atol=0.01)
-    assert np.allclose(Encoder(find_encoder(str(tmp_path))).encode(PATCHES, "float32"), adapted, atol=1e-3)
+    assert np.allclose(Encoder(find_encoder(str(tmp_path))).encode(PATCHES), adapted, atol=1e-3)
     with pytest.raises(InputError, match="no attention layers"):
         PatchClassifier(find_encoder("resnet18"), "lora", 2, 224, FinetuneSettings())

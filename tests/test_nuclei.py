@@ -13,7 +13,6 @@ from scipy.spatial import KDTree
 
 from pleo_stage import segmentation
 from pleo_stage.compact import CompactNet
-from pleo_stage.compute import save_weights
 from pleo_stage.demo_tissue import Plan, make_scene, paint, write_slide
 from pleo_stage.files import InputError
 from pleo_stage.marks import ellipse
@@ -26,6 +25,7 @@ from pleo_stage.segmenters import find_segmenter, load_segmenter
 from pleo_stage.settings import NucleiSettings, StudySettings, load_settings
 from pleo_stage.slides import find_slides
 from pleo_stage.stitch import stitch_image
+from pleo_stage.weights import save_weights
 
 RNG = np.random.default_rng(0)
 SCENE = make_scene(RNG, Plan((240, 240), nest_um=70, lymphocytes=0.15))

@@ -11,7 +11,7 @@ from sklearn import metrics as sk
 
 from pleo_stage import bracs_ft, commands
 from pleo_stage.demo_tissue import write_slide
-from pleo_stage.encoder_table import find_encoder
+from pleo_stage.encoder_lookup import find_encoder
 from pleo_stage.files import InputError, read_json, write_json
 from pleo_stage.metrics import METRICS, all_metrics, stratified_counts
 from pleo_stage.settings import FinetuneSettings, StudySettings, load_settings

@@ -8,7 +8,7 @@ import pytest
 
 from pleo_stage import commands
 from pleo_stage.classifiers import load_classifier
-from pleo_stage.encoder_table import find_encoder
+from pleo_stage.encoder_lookup import find_encoder
 from pleo_stage.encoders import Encoder
 from pleo_stage.features import read_features
 from pleo_stage.nuclei_files import read_nuclei
@@ -31,7 +31,7 @@ def test_features_and_a_stage_model(tmp_path):
 def test_an_encoder():
     encoder = Encoder(find_encoder(str(STORED / "encoder")))
     assert np.allclose(
-        encoder.encode(np.full((1, 32, 32, 3), 150, np.uint8), "float32"), np.load(STORED / "encoded.npy"), atol=1e-4
+        encoder.encode(np.full((1, 32, 32, 3), 150, np.uint8)), np.load(STORED / "encoded.npy"), atol=1e-4
     )
 
 
