@@ -14,6 +14,7 @@ import imagecodecs
 import numpy as np
 import pandas as pd
 import tifffile
+import torch
 
 from pleo_stage.demo_tissue import Plan, make_scene, paint
 
@@ -46,14 +47,18 @@ def timed(call: Callable[[], object], repeats: int = 3) -> float:
 
 
 def scratch() -> tempfile.TemporaryDirectory:
-    print(f"{os.cpu_count()} cores")
+    print(f"{os.cpu_count()} cores, {torch.cuda.get_device_name() if torch.cuda.is_available() else 'no CUDA'}")
     return tempfile.TemporaryDirectory()
 
 
-def region(side_px: int, seed: int = 0) -> np.ndarray:
-    """Crowded tumour at 0.25 um/px."""
-    rng = np.random.default_rng(seed)
-    return paint(rng, make_scene(rng, Plan((side_px / 4,) * 2, tumour=0.97, lymphocytes=0.5, fat=0.01)), 0.25)[0]
+def outlined_region(side_px: int) -> tuple[np.ndarray, np.ndarray]:
+    """Crowded tumour at 0.25 um/px, and its label map."""
+    rng = np.random.default_rng(0)
+    return paint(rng, make_scene(rng, Plan((side_px / 4,) * 2, tumour=0.97, lymphocytes=0.5, fat=0.01)), 0.25)
+
+
+def region(side_px: int) -> np.ndarray:
+    return outlined_region(side_px)[0]
 
 
 def write_large_slide(path: Path, width: int, height: int, mpp: float = 0.25, glass: bool = True) -> Path:
@@ -78,6 +83,14 @@ def write_large_slide(path: Path, width: int, height: int, mpp: float = 0.25, gl
         for level in (coarse, cv2.resize(coarse, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)):
             tiff.write(level, photometric="rgb", **options)
     return path
+
+
+def linked(slide: Path, count: int) -> Path:
+    """A folder that holds `slide` under `count` names."""
+    (folder := slide.with_name(f"{slide.stem}_x{count}")).mkdir()
+    for number in range(count):
+        (folder / f"{number}.svs").symlink_to(slide)
+    return folder
 
 
 def write_bags(folder: Path, patients: int, patches: int, width: int) -> Path:

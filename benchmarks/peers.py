@@ -5,22 +5,40 @@ python benchmarks/peers.py [PART ...] [--lazyslide PYTHON] [--slide FILE ...]
 
 import argparse
 import itertools
+import os
 from collections.abc import Iterator
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
+import openslide
 import torch
-from common import BIN, region, run, scratch, timed, write_large_slide
+import torchstain
+from common import BIN, linked, outlined_region, run, scratch, timed, write_large_slide
 from sklearn import metrics as sk
 from torch import nn
 
+from pleo_stage import commands
+from pleo_stage.batch import feeders, read_ahead
+from pleo_stage.cellpose_sam import cellpose_flows, cellpose_masks, contrast_limits, load_cellpose
+from pleo_stage.compute import autocast, fast_dtype, pick_device
 from pleo_stage.demo_tissue import Plan, make_scene, paint
+from pleo_stage.encoder_loading import build_timm
+from pleo_stage.encoder_lookup import find_encoder
+from pleo_stage.encoder_table import ENCODERS
+from pleo_stage.encoders import Encoder
 from pleo_stage.metrics import bootstrap
-from pleo_stage.mil import cross_validate, resampled_epoch
+from pleo_stage.mil import Fold, cross_validate, focal_loss, resampled_epoch, train_together
 from pleo_stage.patients import Patients
-from pleo_stage.settings import load_settings
+from pleo_stage.segmentation_scores import panoptic_quality
+from pleo_stage.segmenters import find_segmenter
+from pleo_stage.settings import MilSettings, NucleiSettings, load_settings
+from pleo_stage.slides import Slide
 from pleo_stage.stain import normalise
+from pleo_stage.stitch import stitch_image
+from pleo_stage.tiling import overlapping_spans, tile_slide
 
+DEVICE = pick_device()
 Rows = Iterator[tuple[str, float, float]]  # what, our seconds, the peer's seconds
 LAZYSLIDE = """import sys, lazyslide, wsidata
 slide = wsidata.open_wsi(sys.argv[1], store=sys.argv[2])
@@ -47,8 +65,6 @@ def features(work: Path, options: argparse.Namespace) -> Rows:
 
 
 def stain(work: Path, options: argparse.Namespace) -> Rows:
-    import torchstain
-
     rng, theirs = np.random.default_rng(0), torchstain.normalizers.MacenkoNormalizer(backend="torch")
     patches = np.stack([paint(rng, make_scene(rng, Plan((896, 896))), 4.0)[0] for _ in range(100)])
     tensors = torch.from_numpy(patches).permute(0, 3, 1, 2).contiguous()
@@ -77,78 +93,170 @@ def statistics(work: Path, options: argparse.Namespace) -> Rows:
     )
 
 
+class PlainPatches(torch.utils.data.Dataset):
+    """Patches as they are usually fed: OpenSlide, then torchstain's Macenko."""
+
+    def __init__(self, path: Path, corners_px: np.ndarray) -> None:
+        self.path, self.corners_px = path, corners_px.tolist()
+
+    def __len__(self) -> int:
+        return len(self.corners_px)
+
+    @cached_property
+    def slide(self) -> openslide.OpenSlide:
+        return openslide.OpenSlide(self.path)
+
+    def __getitem__(self, row: int) -> torch.Tensor:
+        rgb = self.slide.read_region(self.corners_px[row], 2, (224, 224)).convert("RGB")
+        normaliser = torchstain.normalizers.MacenkoNormalizer(backend="torch")
+        return (
+            normaliser.normalize(torch.tensor(np.array(rgb)).permute(2, 0, 1), stains=False)[0].permute(2, 0, 1) / 255
+        )
+
+
+def vit(work: Path, options: argparse.Namespace) -> Rows:
+    """UNI's architecture with random weights, already loaded. The plain loop is given its patches; we find ours."""
+    network, slide = build_timm(ENCODERS["uni"]).eval(), write_large_slide(work / "vit.svs", 80_000, 60_000)
+    torch.save(network.state_dict(), weights := work / "uni.bin")
+    settings, corners_px = load_settings(features={"encoder": f"uni={weights}"}), tile_slide(Slide(slide)).kept_px
+    count, half = (1, fast_dtype(DEVICE)) if DEVICE.type == "cpu" else (48, torch.float16)
+    network.to(DEVICE)
+
+    @torch.inference_mode()
+    def plain(slides: int) -> None:
+        patches = torch.utils.data.ConcatDataset([PlainPatches(slide, corners_px) for _ in range(slides)])
+        for batch in torch.utils.data.DataLoader(patches, 64, num_workers=os.cpu_count() or 1):
+            with autocast(DEVICE, half):
+                network(batch.to(DEVICE)).cpu()
+
+    commands.features([slide], work / "warm", settings)
+    ours = timed(lambda: commands.features([linked(slide, count)], work / "vit", settings), 1)
+    what = f"ViT-L, {count * len(corners_px):,} patches on {DEVICE}, against"
+    if DEVICE.type != "cpu":
+        plain(1)  # to warm it up
+    yield f"{what} a plain loop in {half}", ours, timed(lambda: plain(count), 1)
+    encoder, ready = (
+        Encoder(find_encoder(f"uni={weights}")).frozen("auto"),
+        np.zeros((len(corners_px), 224, 224, 3), "u1"),
+    )
+    encoder.encode(ready[:8])
+    yield f"{what} our encoder alone on ready patches", ours, count * timed(lambda: encoder.encode(ready), 1)
+
+
+def plain_mil(patients: Patients, folds: np.ndarray, settings: MilSettings) -> None:
+    """The paper's network and loop: a fold at a time, and a bag at a time."""
+    bags, truth, rng = [bag[:].to(DEVICE) for bag in patients.bags], patients.truth, np.random.default_rng(0)
+    labels, last = torch.tensor(truth, device=DEVICE), settings.widths[-1]
+    for fold in range(5):
+        pairs = itertools.pairwise([bags[0].shape[1], *settings.widths])
+        patch = nn.Sequential(*(m for pair in pairs for m in (nn.Linear(*pair), nn.LeakyReLU(), nn.Dropout(0.6))))
+        attend = nn.Sequential(nn.Linear(last, last), nn.Tanh(), nn.Dropout(0.6), nn.Linear(last, 1))
+        head = nn.Sequential(nn.Linear(last, last), nn.LeakyReLU(), nn.Dropout(0.6), nn.Linear(last, 3))
+        network, train = nn.ModuleList([patch, attend, head]).to(DEVICE), np.flatnonzero(folds != fold)
+        optimiser = torch.optim.AdamW(network.parameters(), 2e-5)
+        for _, learning in itertools.product(range(settings.epochs), (True, False)):
+            network.train(learning)
+            for row in train[resampled_epoch(truth[train], rng)] if learning else np.flatnonzero(folds == fold):
+                with torch.set_grad_enabled(learning):
+                    hidden = patch(bags[row])
+                    loss = focal_loss(head(attend(hidden).T.softmax(1) @ hidden), labels[row, None], 1).mean()
+                if learning:
+                    optimiser.zero_grad()
+                    loss.backward()
+                    optimiser.step()
+                loss.item()
+
+
 def mil(work: Path, options: argparse.Namespace) -> Rows:
-    """Two epochs of each fold of the paper's recipe; it has fifty."""
-    settings = load_settings(study={"recipe": "paper"}, mil={"epochs": 2})
-    truth, folds, rng = np.repeat([0, 1, 2], [63, 108, 43]), np.arange(214) % 5, np.random.default_rng(0)
-    bags = [torch.randn(380, 1024) for _ in truth]
-
-    def plain() -> None:
-        for fold in range(5):
-            pairs = itertools.pairwise([1024, 1024, 256, 256])
-            patch = nn.Sequential(*(m for pair in pairs for m in (nn.Linear(*pair), nn.LeakyReLU(), nn.Dropout(0.6))))
-            attend = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Dropout(0.6), nn.Linear(256, 1))
-            head = nn.Sequential(nn.Linear(256, 256), nn.LeakyReLU(), nn.Dropout(0.6), nn.Linear(256, 3))
-            network, train = nn.ModuleList([patch, attend, head]), np.flatnonzero(folds != fold)
-            optimiser = torch.optim.AdamW(network.parameters(), 2e-5)
-            for _ in range(2):
-                for learning, rows in [
-                    (True, train[resampled_epoch(truth[train], rng)]),
-                    (False, np.flatnonzero(folds == fold)),
-                ]:
-                    network.train(learning)
-                    for row in rows:
-                        with torch.set_grad_enabled(learning):
-                            hidden = patch(bags[row])
-                            loss = nn.functional.cross_entropy(
-                                head(attend(hidden).T.softmax(1) @ hidden), torch.tensor([truth[row]])
-                            )
-                        if learning:
-                            optimiser.zero_grad()
-                            loss.backward()
-                            optimiser.step()
-
-    patients = Patients.of(bags, truth, truth, np.arange(214))
+    """The paper's recipe, cut short on a CPU. Bags so small that only the calls cost show what stacking saves."""
+    truth, folds = np.repeat([0, 1, 2], [63, 108, 43]), np.arange(214) % 5
+    sizes = np.random.default_rng(0).integers(100, 660, 214)
+    patients = Patients.of([torch.randn(size, 1024) for size in sizes], truth, truth, folds)
+    settings = load_settings(study={"recipe": "paper"}, mil={"epochs": 2 if DEVICE.type == "cpu" else 50})
     torch.optim.AdamW(nn.Linear(1, 1).parameters()).step()  # neither side pays for torch's late imports
     yield (
-        "MIL, five folds of 2 epochs, against a plain loop",
+        f"MIL, five folds of {settings.mil.epochs} epochs on {DEVICE}, against a plain loop",
         timed(lambda: cross_validate(patients, folds, settings.mil, settings.study), 1),
-        timed(plain, 1),
+        timed(lambda: plain_mil(patients, folds, settings.mil), 1),
+    )
+    tiny, narrow = (
+        Patients.of(torch.randn(214, 4, 8), truth, truth, folds),
+        settings.mil.model_copy(update={"widths": (8, 8, 8), "epochs": 10}),
+    )
+    yield (
+        "MIL, five folds together on bags of 4 x 8, against a plain loop",
+        timed(
+            lambda: train_together(
+                [Fold(tiny[folds != k], tiny[folds == k], narrow, settings.study) for k in range(5)]
+            ),
+            1,
+        ),
+        timed(lambda: plain_mil(tiny, folds, narrow), 1),
     )
 
 
 def cellpose(work: Path, options: argparse.Namespace) -> Rows:
-    """With random weights, which give no masks: this times the network. On a CPU the region is kept small."""
-    from cellpose.models import CellposeModel
-    from cellpose.vit import CPSAM
+    """The network with random weights, which give no masks; then the masks, from the flows of true outlines."""
+    from cellpose import dynamics, models, vit
 
-    from pleo_stage.cellpose_sam import cellpose_flows, contrast_limits, load_cellpose
-    from pleo_stage.compute import fast_dtype, pick_device
-
-    device, network = pick_device(), CPSAM()
+    network, (rgb, truth) = vit.CPSAM(), outlined_region(3000)
     for name, weight in network.named_parameters():
         if "rel_pos" in name:
             nn.init.normal_(weight, std=0.02)
     torch.save(network.state_dict(), weights := work / "cpsam")
-    theirs = CellposeModel(
-        pretrained_model=str(weights), device=device, use_bfloat16=fast_dtype(device) == torch.bfloat16
+    theirs = models.CellposeModel(
+        pretrained_model=str(weights), device=DEVICE, use_bfloat16=fast_dtype(DEVICE) == torch.bfloat16
     )
-    ours, rgb = load_cellpose(weights, "auto"), region(672 if device.type == "cpu" else 3000)
-    limits, corners = contrast_limits(rgb), range(0, len(rgb) - 32, 192)
+    ours, limits, spec = (
+        load_cellpose(weights, "auto"),
+        contrast_limits(rgb),
+        find_segmenter(NucleiSettings(segmenter=str(weights))),
+    )
+
+    def windows(patch_px: int, stride_px: int) -> list[tuple[slice, slice]]:
+        return list(
+            itertools.product([slice(*span[:2]) for span in overlapping_spans(3000, patch_px, stride_px)], repeat=2)
+        )
+
     how = {"channel_axis": 2, "compute_masks": False, "normalize": {"normalize": True, "lowhigh": np.transpose(limits)}}
     a, b = cellpose_flows(ours, rgb[:224, :224], limits)[2], theirs.eval(rgb[:224, :224], **how)[1][2]
     print(f"cellpose: the two outputs correlate at {np.corrcoef(a.ravel(), b.ravel())[0, 1]:.4f}")
-    seconds = timed(lambda: cellpose_flows(ours, rgb, limits), 1)
-    whole = min(
-        timed(lambda n=n: theirs.eval(rgb, batch_size=n, **how), 1) for n in ([1] if device.type == "cpu" else [8, 32])
+    own, papers, what = windows(spec.patch_px, spec.stride_px), windows(224, 192), f"3000 px on {DEVICE}, against"
+    seconds, sizes = (
+        timed(lambda: [cellpose_flows(ours, rgb[w], limits) for w in own], 1),
+        [1] if DEVICE.type == "cpu" else [8, 32, 64],
     )
-    yield f"Cellpose-SAM, {len(rgb)} px on {device}, against its eval", seconds, whole
-    patchwise = timed(lambda: [theirs.eval(rgb[y : y + 224, x : x + 224], **how) for y in corners for x in corners], 1)
-    yield f"Cellpose-SAM, {len(rgb)} px on {device}, against a call a patch", seconds, patchwise
+    yield (
+        f"Cellpose-SAM's network, {what} its eval",
+        seconds,
+        min(timed(partial(theirs.eval, rgb, batch_size=n, **how), 1) for n in sizes),
+    )
+    yield (
+        f"Cellpose-SAM's network, {what} a call a patch",
+        seconds,
+        timed(lambda: [theirs.eval(rgb[w], **how) for w in papers], 1),
+    )
+    flows = np.concatenate(
+        [5 * dynamics.labels_to_flows([truth], device=DEVICE)[0][2:], [(truth > 0) * 10.0 - 5]]
+    ).astype("f4")
+
+    def masks(where: list[tuple[slice, slice]], threads: int = 0) -> float:
+        return timed(lambda: list(read_ahead(lambda w: cellpose_masks(flows[:, *w], DEVICE), where, threads)), 1)
+
+    seconds = masks(own, feeders("auto"))
+    yield f"Cellpose's masks, {what} the whole region", seconds, masks(windows(3000, 2000))
+    yield f"Cellpose's masks, {what} a call a patch", seconds, masks(papers)
+    stitched = stitch_image(
+        flows.transpose(1, 2, 0),
+        lambda part: cellpose_masks(part.transpose(2, 0, 1), DEVICE),
+        spec.patch_px,
+        spec.stride_px,
+    )
+    print(f"cellpose: stitched against whole masks, PQ {panoptic_quality(cellpose_masks(flows, DEVICE), stitched):.4f}")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (features, stain, statistics, mil, cellpose)}
+    parts = {part.__name__: part for part in (features, vit, stain, statistics, mil, cellpose)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--lazyslide", help="the Python of an environment that has LazySlide")
@@ -157,7 +265,7 @@ def main() -> None:
     with scratch() as work:
         for name in options.parts or parts:
             for what, ours, theirs in parts[name](Path(work), options):
-                print(f"| {what} | {ours:.3g} s | {theirs:.3g} s | {theirs / ours:.1f}x |", flush=True)
+                print(f"| {what} | {ours:.3g} s | {theirs:.3g} s | {theirs / ours:.3g}x |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ python benchmarks/wide.py [PART ...]
 
 import argparse
 import cProfile
+import itertools
 import pstats
 import sys
 from collections.abc import Iterator
@@ -13,11 +14,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import BIN, region, run, scratch, timed, write_bags, write_large_slide
+from common import BIN, linked, region, run, scratch, timed, write_bags, write_large_slide
 
+from pleo_stage.cohorts import pair_slides, read_cohort
 from pleo_stage.demo_tissue import Plan, make_scene, paint, write_slide
 from pleo_stage.files import remove, shipped
-from pleo_stage.study import CHAPTERS
+from pleo_stage.study import CHAPTERS, Study
 
 Rows = Iterator[tuple[str, tuple[float, float | None]]]  # what, (seconds, GB)
 cli = partial(run, BIN / "pleo-stage")
@@ -41,23 +43,19 @@ def tables(work: Path) -> Rows:
 def features(work: Path) -> Rows:
     command = partial(cli, "features", "--encoder", "resnet50", "-o")
     slide = write_large_slide(work / "large.svs", 80_000, 60_000)
-    (work / "ten").mkdir()
-    for number in range(10):
-        (work / f"ten/{number}.svs").symlink_to(slide)
     yield "`features`, ResNet-50, a slide of 80,000 x 60,000 px", command(work / "one", slide)
-    yield "`features`, ten such slides", command(work / "all", work / "ten")
+    yield "`features`, ten such slides", command(work / "all", linked(slide, 10))
 
 
 def many(work: Path) -> Rows:
     rng = np.random.default_rng(0)
     write_slide(work / "tiny.svs", paint(rng, make_scene(rng, Plan((256, 256))), 4.0)[0], 4.0, (1,))
-    (work / "many").mkdir()
-    for number in range(10_000):
-        (work / f"many/{number}.svs").symlink_to(work / "tiny.svs")
     (work / "tiny.ini").write_text("[features]\npatch_px = 64")
-    command = ["features", work / "many", "--encoder", "resnet18", "-o", work / "bags", "--settings", work / "tiny.ini"]
-    yield "`features`, 10,000 one-patch slides", cli(*command)
-    yield "the same again, with nothing to do", cli(*command)
+    for count in (1000, 10_000):
+        options = ["--encoder", "resnet18", "-o", work / f"bags{count}", "--settings", work / "tiny.ini"]
+        command = partial(cli, "features", linked(work / "tiny.svs", count), *options)
+        yield f"`features`, {count:,} one-patch slides", command()
+        yield "the same again, with nothing to do", command()
 
 
 def stage(work: Path) -> Rows:
@@ -135,16 +133,51 @@ def case(work: Path) -> Rows:
     cli("train", work / "bags", "--labels", work / "l.csv", "-o", work / "model")
     slide = write_large_slide(work / "large.svs", 80_000, 60_000)
     yield "`case`, ResNet-50, a slide of 80,000 x 60,000 px", cli("case", work / "model", slide, "-o", work / "out")
+    yield "`case`, ten such slides", cli("case", work / "model", linked(slide, 10), "-o", work / "ten")
+
+
+def replicate(demo: Path, study: Path, copies: int) -> None:
+    """The demo's study with each patient `copies` times over, under new names. It serves for timing only."""
+    source, sections = Study.open(demo), [(demo / "settings.ini").read_text().partition("[cohort:")[0]]
+    for name in ("semmelweis", "ng", "bracs", "lfuk"):
+        given, files, folder = source.settings.cohorts[name], source.slides(name), study / name
+        drawn, keys = given.marks or given.annotations, {"slides": name}
+        folder.mkdir(parents=True)
+        for copy, file in itertools.product(range(copies), files):
+            (folder / f"{copy}-{file.path.name}").symlink_to(file.path)
+            if drawn:
+                (folder / f"{copy}-{file.slide_id}.geojson").symlink_to(drawn / f"{file.slide_id}.geojson")
+                keys["marks" if given.marks else "annotations"] = name
+        if given.clinical:
+            if given.annotations:
+                table = pd.read_excel(
+                    given.clinical, usecols=[0, 1, 4], names=["slide_id", "patient_id", "split"], dtype=str
+                )
+            else:
+                table = pair_slides([file.slide_id for file in files], cohort := read_cohort(given.clinical))
+                table = table[table.unused == ""].join(cohort.patients.stage, on="patient_id")
+            parts = [
+                table.assign(slide_id=f"{n}-" + table.slide_id, patient_id=f"{n}-" + table.patient_id)
+                for n in range(copies)
+            ]
+            keys["clinical"] = f"{name}.csv"
+            pd.concat(parts).to_csv(study / keys["clinical"], index=False)
+        sections += [f"[cohort:{name}]", *(f"{key} = {value}" for key, value in keys.items())]
+    (study / "settings.ini").write_text("\n".join(sections))
 
 
 def chapters(work: Path) -> Rows:
-    yield "`demo`", cli("demo", work)
-    yield "`demo` again", cli("demo", work)
-    for chapter in CHAPTERS:
-        yield (
-            f"papermill `{chapter}`, steps cached",
-            run(BIN / "papermill", shipped("nbs") / f"{chapter}.ipynb", "_out.ipynb", cwd=work),
-        )
+    """Whole notebooks, explanations included. They run in order, so each computes its own steps and no others."""
+    yield "`demo`", cli("demo", work / "demo")
+    yield "`run`, with every step cached", cli("run", cwd=work / "demo")
+    for copies in (1, 10):
+        replicate(work / "demo", study := work / str(copies), copies)
+        for chapter in CHAPTERS:
+            notebook = shipped("nbs") / f"{chapter}.ipynb"
+            yield (
+                f"papermill `{chapter}`, {copies} x the demo",
+                run(BIN / "papermill", notebook, "_out.ipynb", cwd=study),
+            )
 
 
 def main() -> None:

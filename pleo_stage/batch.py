@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from threading import Lock
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -24,7 +25,7 @@ from .slides import SlideFile
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'READERS', 'Item', 'Result', 'Row', 'Task', 'read_ahead', 'for_each_slide']
+__all__ = ['log', 'READERS', 'Item', 'Result', 'NETWORK_TURN', 'Row', 'Task', 'read_ahead', 'feeders', 'for_each_slide']
 
 # %% ../nbs/lib/batch.ipynb #0477e193
 READERS = min(12, max(1, (os.cpu_count() or 1) // 2))
@@ -33,7 +34,10 @@ Result = TypeVar("Result")
 
 
 def read_ahead(read: Callable[[Item], Result], items: Iterable[Item], threads: int = READERS) -> Iterator[Result]:
-    "`map(read, items)`, computed a few items ahead by other threads."
+    "`map(read, items)`, computed a few items ahead by other threads; or in this one, with no `threads`."
+    if not threads:
+        yield from map(read, items)
+        return
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Future[Result]] = deque()
         for item in items:
@@ -41,6 +45,16 @@ def read_ahead(read: Callable[[Item], Result], items: Iterable[Item], threads: i
             if len(waiting) > threads:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
+
+# %% ../nbs/lib/batch.ipynb #1c3936bc
+NETWORK_TURN = Lock()
+
+
+def feeders(device: str) -> int:
+    "How many threads should share a network on `device`."
+    from pleo_stage.compute import pick_device
+
+    return 0 if pick_device(device).type == "cpu" else READERS
 
 # %% ../nbs/lib/batch.ipynb #07d78144
 Row = dict[str, Any]
@@ -85,9 +99,8 @@ def _on_dask(task: Task, files: list[SlideFile], study: StudySettings) -> Iterat
             yield futures[future], future.result() if future.status == "finished" else lost
 
 # %% ../nbs/lib/batch.ipynb #7f6d3c16
-def _here(task: Task, files: list[SlideFile], at_once: int) -> Iterator[tuple[SlideFile, Row]]:
-    attempt = partial(_attempt, task)
-    return zip(files, read_ahead(attempt, files, at_once) if at_once > 1 else map(attempt, files), strict=True)
+def _here(task: Task, files: list[SlideFile], threads: int) -> Iterator[tuple[SlideFile, Row]]:
+    return zip(files, read_ahead(partial(_attempt, task), files, threads), strict=True)
 
 
 def for_each_slide(
@@ -96,9 +109,7 @@ def for_each_slide(
     study: StudySettings,
     title: str,
     finished: Callable[[SlideFile], Row | None] = lambda file: None,  # the row of a slide that needs no work
-    prepare: Callable[[], int] = lambda: (
-        1
-    ),  # loads the model, which may stop the run, and says how many slides it can take at once
+    prepare: Callable[[], int] = lambda: 0,  # loads the model, so that a bad one stops the run, and gives its `feeders`
 ) -> pd.DataFrame:
     "A row for each slide, with its `slide_id`, `status` and `reason`."
     rows = {file.slide_id: finished(file) for file in files}

@@ -19,7 +19,7 @@ from .nuclei_store import Nuclei
 from .overlays import Field, class_legend
 from .palette import ATTENTION_COLOURS, PALETTE, attention_band, colours_for
 from .pleomorphism_reports import nucleus_gallery
-from .plots import panels, show_tissue, styled
+from .plots import panels, show_tissue, squares, styled
 from .predictions import p_columns, read_card
 from .report import Report, interval
 from .segmenters import NUCLEI_MPP
@@ -53,17 +53,17 @@ def case_sentence(case: dict[str, Any], target: str) -> str:
         f"{found['high']:.2f}), or grade {found['grade']}."
     )
 
-# %% ../nbs/lib/case_reports.ipynb #ffbcbac7
-_MOST_SLIDES = 12
-
 # %% ../nbs/lib/case_reports.ipynb #16a0d737
-def _heatmap(slide: Slide, patches: pd.DataFrame, side_um: float) -> tuple[np.ndarray, float, np.ndarray]:
+def _heatmap(slide: Slide, patches: pd.DataFrame, side_um: float) -> tuple[np.ndarray, float, list[np.ndarray]]:
     "A picture of the slide, its scale, and each patch's corners in it."
     mpp = slide.mpp * slide.size_px.max() / 1100
     corners = (patches[["x", "y"]].to_numpy() - slide.origin_px) * slide.mpp / mpp
-    return slide.overview(mpp), mpp, corners[:, None] + np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * side_um / mpp
+    return slide.overview(mpp), mpp, squares(corners, side_um / mpp)
 
-# %% ../nbs/lib/case_reports.ipynb #c0ebc686
+# %% ../nbs/lib/case_reports.ipynb #ffbcbac7
+_MOST_SLIDES = 12
+
+
 def _show_attention(report: Report, found: Case, case: dict[str, Any], card: dict[str, Any]) -> None:
     patches, classes = pd.DataFrame(case["patches"]), card["classes"]
     names = patches.groupby("slide_id").attention.sum().nlargest(_MOST_SLIDES).index
@@ -82,9 +82,7 @@ def _show_attention(report: Report, found: Case, case: dict[str, Any], card: dic
             bars.set(xlabel=card["settings"]["target"].capitalize(), ylabel="Probability", ylim=(0, 1.05))
             show_tissue(ax, rgb, mpp, name[:48])
             edges, faces = np.where(rows.zoomed, "black", "none"), [ATTENTION_COLOURS[band] + "80" for band in bands]
-            ax.add_collection(
-                PolyCollection(list(boxes), facecolors=faces, edgecolors=edges, linewidths=2), autolim=False
-            )
+            ax.add_collection(PolyCollection(boxes, facecolors=faces, edgecolors=edges, linewidths=2), autolim=False)
             class_legend(figure, ATTENTION_COLOURS)
             report.figure(
                 figure,
@@ -94,8 +92,7 @@ def _show_attention(report: Report, found: Case, case: dict[str, Any], card: dic
             )
             report.text("Where the model looked", "heading")
         report.viewer(
-            overlay_viewer(rgb, mpp, list(boxes), bands, ATTENTION_COLOURS, fill=0.4),
-            f"Attention on {name}. {OVERLAY_HELP}",
+            overlay_viewer(rgb, mpp, boxes, bands, ATTENTION_COLOURS, fill=0.4), f"Attention on {name}. {OVERLAY_HELP}"
         )
     top, mpp = patches.nlargest(8, "attention"), case["patch_um"] / 400
     pictures = [

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from .compute import fast_dtype, halving, pick_device
 from .files import InputError, some
+from .quick_networks import freeze_linear_layers
 from .weights import read_tensors
 
 # %% auto #0
@@ -68,7 +69,8 @@ def load_cellpose(weights: Path, device: str) -> Any:
     network.dtype = fast_dtype(where)
     for block in network.encoder.blocks:
         block.attn.forward = MethodType(_fused_attention, block.attn)
-    return network.to(where, network.dtype).eval()
+    freeze_linear_layers(network.to(where, network.dtype), where, network.dtype)
+    return network.eval()
 
 # %% ../nbs/lib/cellpose_sam.ipynb #34c3adc1
 def contrast_limits(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -28,8 +28,8 @@ from .siamese import DESCRIPTORS, Classifier, Embedder, held_out_calls, unknown_
 from .weights import load_strictly, read_tensors, save_weights
 
 # %% auto #0
-__all__ = ['CLASSIFIER_VERSION', 'mark_folds', 'train_classifier', 'classify_slide', 'clear_types', 'worth_marking',
-           'save_classifier', 'load_classifier']
+__all__ = ['CLASSIFIER_VERSION', 'mark_folds', 'cohort_inputs', 'train_classifier', 'classify_slide', 'clear_types',
+           'worth_marking', 'save_classifier', 'load_classifier']
 
 # %% ../nbs/lib/classifiers.ipynb #f6ba92d6
 def mark_folds(marked: pd.DataFrame, folds: int) -> np.ndarray:
@@ -39,17 +39,24 @@ def mark_folds(marked: pd.DataFrame, folds: int) -> np.ndarray:
         return (marked.x.rank(method="first").to_numpy(int) - 1) * folds // len(marked)
     return owner.map({name: place % folds for place, name in enumerate(owner.value_counts().index)}).to_numpy()
 
-# %% ../nbs/lib/classifiers.ipynb #0c6640e6
+# %% ../nbs/lib/classifiers.ipynb #e092b69f
+def cohort_inputs(found: Segmentation, wanted: pd.DataFrame, crop_px: int) -> np.ndarray:
+    "`inputs_of` the nuclei in a table of `slide_id` and `row`, in which each slide's rows lie together."
+    return np.concatenate(
+        [
+            inputs_of(found.nuclei(name), rows.to_numpy(), crop_px)
+            for name, rows in wanted.groupby("slide_id", sort=False).row
+        ]
+    )
+
+
 def train_classifier(
     found: Segmentation, marks: pd.DataFrame, backbone: str, settings: SpreadSettings, study: StudySettings
 ) -> tuple[Classifier, pd.DataFrame]:
     "One classifier from the matched marks of all slides, and its calls on held-out marks."
     marked = marks[marks.status == MATCHED].sort_values("slide_id", kind="stable").reset_index(drop=True)
     crop_px = 0 if backbone == DESCRIPTORS else crop_size_px(map(found.nuclei, marked.slide_id.unique()))
-    inputs = np.concatenate(
-        [inputs_of(found.nuclei(name), rows.to_numpy(), crop_px) for name, rows in marked.groupby("slide_id").row]
-    )
-    labels = marked.label.to_numpy(object)
+    inputs, labels = cohort_inputs(found, marked, crop_px), marked.label.to_numpy(object)
     calls = held_out_calls(inputs, labels, mark_folds(marked, settings.folds), backbone, settings, study)
     classifier = Classifier.fit(inputs, labels, backbone, settings, study)
     classifier.unknown_below = unknown_threshold(calls) if settings.unknown_below == "auto" else settings.unknown_below

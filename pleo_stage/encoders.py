@@ -17,7 +17,7 @@ from .compute import autocast, fast_dtype, in_batches, pick_device
 from .encoder_loading import load_network
 from .encoder_table import EncoderSpec, encoder_card
 from .files import write_json
-from .quick_networks import fit_for_bfloat16, fold_batch_norms, round_linear_layers
+from .quick_networks import fit_for_bfloat16, fold_batch_norms, freeze_linear_layers
 from .weights import save_weights
 
 # %% auto #0
@@ -55,7 +55,7 @@ class Encoder(nn.Module):
             fold_batch_norms(self)
             if self.dtype == torch.bfloat16:
                 fit_for_bfloat16(self)
-        round_linear_layers(self, self.dtype)
+        freeze_linear_layers(self, where, self.dtype)
         return self.requires_grad_(False).to(where)
 
     @torch.inference_mode()

@@ -9,14 +9,13 @@ import filecmp
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
 import pandas as pd
 
-from .batch import READERS, Row, for_each_slide
+from .batch import NETWORK_TURN, Row, feeders, for_each_slide
 from .cache import code_digest
 from .encoder_lookup import find_encoder
 from .encoder_table import ENCODERS, EncoderSpec
@@ -66,13 +65,12 @@ class Extractor:
 
 # %% ../nbs/lib/extract.ipynb #b534f9f7
 _loaded: dict[tuple[str, ...], Encoder] = {}
-_turn = Lock()
 
 
 def _encoder(extractor: Extractor, device: str) -> Encoder:
     from pleo_stage.encoders import Encoder
 
-    with _turn:
+    with NETWORK_TURN:
         if (key := (extractor.encoder.digest, device, extractor.settings.precision)) not in _loaded:
             _loaded.clear()
             _loaded[key] = Encoder(extractor.encoder).frozen(*key[1:])
@@ -80,11 +78,12 @@ def _encoder(extractor: Extractor, device: str) -> Encoder:
 
 
 def _prepare(extractor: Extractor, device: str) -> int:
-    return 1 if _encoder(extractor, device).mean.device.type == "cpu" else READERS
+    _encoder(extractor, device)
+    return feeders(device)
 
 
 def _encode(encoder: Encoder, patches: np.ndarray) -> np.ndarray:
-    with _turn:
+    with NETWORK_TURN:
         return encoder.encode(patches)
 
 # %% ../nbs/lib/extract.ipynb #8e3b24e3

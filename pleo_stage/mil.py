@@ -66,7 +66,7 @@ class AttentionMIL(nn.Module):
     def judge(self, bag: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         "One bag's logits and attention."
         logits, attention = self(*pack([[bag]], self.centre.device))
-        return logits[0, 0], attention[0, 0]
+        return logits[0, 0], attention[0, 0, : len(bag)]
 
 # %% ../nbs/05_mil.ipynb #8eed36f9
 def class_weights(truth: np.ndarray) -> np.ndarray:
@@ -98,7 +98,8 @@ def logits_of(network: AttentionMIL, bags: Sequence[Bag]) -> torch.Tensor:
     def run(rows: torch.Tensor) -> torch.Tensor:
         return network(*pack([[bags[i][:] for i in rows.tolist()]], device))[0][0]
 
-    return in_batches(run, torch.arange(len(bags)), 1 if device.type == "cpu" else 64).cpu()
+    patches_at_once = 1000 if device.type == "cpu" else 50_000
+    return in_batches(run, torch.arange(len(bags)), min(64, patches_at_once // max(map(len, bags)) + 1)).cpu()
 
 
 def validation_loss(network: AttentionMIL, patients: Patients, weights: np.ndarray, gamma: float) -> float:

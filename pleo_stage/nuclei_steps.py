@@ -16,7 +16,7 @@ from .files import InputError, content_digest, read_json, shipped
 from .labelling import Labelling, label_slides
 from .mark_matching import MARK_COLUMNS, match_slides
 from .marks import pair_marks
-from .nucleus_inputs import crops, inputs_of
+from .nucleus_inputs import crops
 from .pleomorphism import load_scale
 from .projection import project
 from .segmentation import Segmentation, segment_slides
@@ -93,7 +93,7 @@ def embedding_step(study: Study, cohort: str) -> Path:
         )
 
     def build(out: Path) -> None:
-        from pleo_stage.classifiers import load_classifier, train_classifier
+        from pleo_stage.classifiers import cohort_inputs, load_classifier, train_classifier
         from pleo_stage.siamese import cluster_scores
 
         everyone = pd.concat(
@@ -120,10 +120,7 @@ def embedding_step(study: Study, cohort: str) -> Path:
             for b in settings.spread.backbones[1:]
         ]
         for classifier, calls in trained:
-            by_slide = sample.groupby("slide_id").row
-            inputs = np.concatenate(
-                [inputs_of(result.found.nuclei(n), rows.to_numpy(), classifier.crop_px) for n, rows in by_slide]
-            )
+            inputs = cohort_inputs(result.found, sample, classifier.crop_px)
             embeddings, labels, name = (
                 classifier.embedder.embed(inputs),
                 classifier(inputs).label.to_numpy(),

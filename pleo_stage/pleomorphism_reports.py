@@ -19,7 +19,7 @@ from .nuclei_store import Nuclei
 from .nucleus_inputs import crops
 from .palette import GREY, PALETTE
 from .pleomorphism import CRITERIA, agreement, fit_scale, out_of_fold_scores, save_scale
-from .plots import panels, show_tissue, styled
+from .plots import panels, show_tissue, squares, styled
 from .report import Report
 from .segmenters import NUCLEI_MPP
 from .settings import PleomorphismSettings
@@ -36,7 +36,7 @@ def nucleus_gallery(nuclei: Nuclei, area_um2: pd.Series) -> np.ndarray:
     return np.vstack([np.hstack(row) for row in tiles.reshape(3, 8, 82, 82, 3)])
 
 
-def _show_slide(axes: np.ndarray, result: Labelling, name: str, squares: pd.DataFrame, map_um: float) -> None:
+def _show_slide(axes: np.ndarray, result: Labelling, name: str, mapped: pd.DataFrame, map_um: float) -> None:
     nuclei, table = result.found.nuclei(name), result.table(name)
     tumour, slide = table.area_um2[table.cell_type == "tumour"], nuclei.slide
     corner_px, far_px = table[["x", "y"]].min().to_numpy(), table[["x", "y"]].max().to_numpy() + 1
@@ -47,13 +47,9 @@ def _show_slide(axes: np.ndarray, result: Labelling, name: str, squares: pd.Data
         slide.mpp / zoom,
         name[:34],
     )
-    boxes = (
-        squares[["x", "y"]].to_numpy()[:, None]
-        + np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * map_um / slide.mpp
-        - corner_px
-    ) * zoom
+    boxes = squares((mapped[["x", "y"]].to_numpy() - corner_px) * zoom, map_um / slide.mpp * zoom)
     layer = axes[0].add_collection(
-        PolyCollection(list(boxes), array=squares.score, clim=(1, 3), alpha=0.45, rasterized=True), autolim=False
+        PolyCollection(boxes, array=mapped.score, clim=(1, 3), alpha=0.45, rasterized=True), autolim=False
     )
     axes[0].figure.colorbar(layer, ax=axes[0], label="Score", ticks=[1, 2, 3], shrink=0.7)
     show_tissue(axes[1], nucleus_gallery(nuclei, tumour), NUCLEI_MPP, "Tumour nuclei, from small to large")
@@ -62,7 +58,7 @@ def _show_slide(axes: np.ndarray, result: Labelling, name: str, squares: pd.Data
 @styled()
 def show_pleomorphism(report: Report, result: Labelling, settings: PleomorphismSettings) -> None:
     "Add the scores of `label_slides` to `report`."
-    table, squares, regions = (result.scores(f"pleomorphism{end}") for end in ("", "_map", "_regions"))
+    table, mapped, regions = (result.scores(f"pleomorphism{end}") for end in ("", "_map", "_regions"))
     scored = table.dropna(subset="score").sort_values("score")
     grades = ", ".join(f"{n} of grade {grade:.0f}" for grade, n in scored.grade.value_counts().sort_index().items())
     if len(scored) == len(table) == 1:
@@ -83,7 +79,7 @@ def show_pleomorphism(report: Report, result: Labelling, settings: PleomorphismS
         figure = panels(size=(9.6, 2.5 * len(names)))[0]
         figure.clear()
         for axes, name in zip(figure.subplots(len(names), 2, width_ratios=[1, 2.4], squeeze=False), names, strict=True):
-            _show_slide(axes, result, name, squares[squares.slide_id == name], settings.map_um)
+            _show_slide(axes, result, name, mapped[mapped.slide_id == name], settings.map_um)
         report.figure(
             figure,
             "pleomorphism",

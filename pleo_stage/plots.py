@@ -17,7 +17,7 @@ from .metrics import class_metrics, ranked_counts, stratified_counts
 from .palette import GREY, PALETTE, colours_for, scale_bar_um
 
 # %% auto #0
-__all__ = ['styled', 'panels', 'show_tissue', 'curves', 'confusion', 'reliability', 'scatter_by']
+__all__ = ['styled', 'panels', 'show_tissue', 'squares', 'curves', 'confusion', 'reliability', 'scatter_by']
 
 # %% ../nbs/lib/plots.ipynb #db98a70b
 _STYLE: dict[Any, Any] = {
@@ -64,6 +64,11 @@ def show_tissue(ax: Any, rgb: np.ndarray, mpp: float, title: str = "", bar: bool
         ax.text(
             0.04 * width, 0.93 * height, text, size=8, zorder=9, bbox={"fc": "white", "alpha": 0.8, "lw": 0, "pad": 1}
         )
+
+# %% ../nbs/lib/plots.ipynb #ede2546c
+def squares(corners: np.ndarray, side: float) -> list[np.ndarray]:
+    "The four points of each square, given the top-left ones."
+    return list(corners[:, None] + side * np.array([(0, 0), (1, 0), (1, 1), (0, 1)]))
 
 # %% ../nbs/lib/plots.ipynb #c60b6e0c
 def _roc(is_class: np.ndarray, scores: np.ndarray, counts: np.ndarray, grid: np.ndarray) -> np.ndarray:

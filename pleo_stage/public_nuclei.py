@@ -13,14 +13,21 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from .classifiers import classify_slide, clear_types, load_classifier, train_classifier, worth_marking
+from pleo_stage.classifiers import (
+    classify_slide,
+    clear_types,
+    cohort_inputs,
+    load_classifier,
+    train_classifier,
+    worth_marking,
+)
 from .label_maps import blobs_of, outlines, overlaps
 from .label_reports import by_class
 from .marks import read_marks
 from .match import MATCHED, RULES, match_marks, pick_nuclei, rule_accuracy
 from .metrics import across_folds
 from .morphometry import measure_shapes
-from .nucleus_inputs import crop_size_px, describe, inputs_of
+from .nucleus_inputs import crop_size_px, describe
 from .pleomorphism import NOTTINGHAM, score_nuclei
 from .pleomorphism_reports import agreement_tables
 from .public import Tables, read_m2c, read_masks, trained_patients
@@ -191,10 +198,7 @@ def _spread(dotted: Dotted, marked: np.ndarray, backbone: str, settings: SpreadS
 
 def _score(dotted: Dotted, classifier: Classifier, tested: np.ndarray) -> dict[str, float]:
     rows = dotted.table[tested & (dotted.table.truth != "")]
-    by_slide = rows.groupby("slide_id", sort=False).row
-    inputs = np.concatenate(
-        [inputs_of(dotted.found.nuclei(name), part.to_numpy(), classifier.crop_px) for name, part in by_slide]
-    )
+    inputs = cohort_inputs(dotted.found, rows, classifier.crop_px)
     calls = rows.assign(called=classifier(inputs).label.to_numpy())
     dots = dotted.dots[dotted.dots.patient_id.isin(rows.patient_id)]
     scores = {
@@ -247,12 +251,7 @@ def backbone_results(dotted: Dotted) -> Tables:
         ("default", DESCRIPTORS, SpreadSettings()),
     ]:
         crop_px = 0 if backbone == DESCRIPTORS else crop_size_px(map(dotted.found.nuclei, marks.slide_id.unique()))
-        inputs = np.concatenate(
-            [
-                inputs_of(dotted.found.nuclei(name), part.to_numpy(), crop_px)
-                for name, part in marks.groupby("slide_id", sort=False).row
-            ]
-        )
+        inputs = cohort_inputs(dotted.found, marks, crop_px)
         classifier = Classifier.fit(inputs, marks.truth.to_numpy(object), backbone, settings, StudySettings())
         classifier.unknown_below = (
             0.6 if recipe == "paper" else _spread(dotted, marked, backbone, settings, 0).unknown_below

@@ -5,6 +5,7 @@
 # %% ../nbs/lib/quick_networks.ipynb #ac82bd1e
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 # %% auto #0
-__all__ = ['fold_batch_norms', 'round_linear_layers', 'fit_for_bfloat16']
+__all__ = ['fold_batch_norms', 'freeze_linear_layers', 'fit_for_bfloat16']
 
 # %% ../nbs/lib/quick_networks.ipynb #aabc3c35
 def fold_batch_norms(network: torch.nn.Module) -> None:
@@ -24,12 +25,20 @@ def fold_batch_norms(network: torch.nn.Module) -> None:
                 setattr(parent, name, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, torch.nn.Identity())
 
-# %% ../nbs/lib/quick_networks.ipynb #150125b4
-def round_linear_layers(network: nn.Module, dtype: torch.dtype) -> None:
-    "Store the linear layers of `network` in `dtype`. It must then run under autocast."
+# %% ../nbs/lib/quick_networks.ipynb #ecbf9a1d
+def _packed_linear(weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.bfloat16(), weight, bias, "none", [], "")
+
+
+@torch.no_grad()
+def freeze_linear_layers(network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    "Ready the linear layers of `network` to run in `dtype`, which is the `fast_dtype` of `device`."
     for layer in network.modules():
-        if isinstance(layer, nn.Linear):
+        if type(layer) is nn.Linear:
             layer.to(dtype)
+            if device.type == "cpu" and dtype == torch.bfloat16:
+                packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 1024)
+                layer.forward = partial(_packed_linear, packed, layer.bias)  # type: ignore[method-assign]
 
 # %% ../nbs/lib/quick_networks.ipynb #50b5c1df
 class _Float32(nn.Sequential):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ import shapely
 from filelock import FileLock
 from tqdm import tqdm
 
-from .batch import Row, for_each_slide, read_ahead
+from .batch import Row, feeders, for_each_slide, read_ahead
 from .cache import code_digest
 from .files import digest, read_json, remove, write_json
 from .label_maps import outlines
@@ -57,6 +58,14 @@ def _notes(found: Segmented) -> np.ndarray:
     share = (1 / np.bincount(owner).clip(1)).astype("f4")[owner]
     pooling = coo_array((share, (owner, y // 4 * found.features.shape[1] + x // 4)), (count + 1, len(cells)))
     return np.hstack([measure_stain(found.half, labels, count), pooling.tocsr() @ cells])
+
+
+def _seen(
+    images: Iterable[np.ndarray], spec: SegmenterSpec, device: str, sample: Callable[[], np.ndarray]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    "Each image's labels and notes. The segmenter is loaded only when the first is asked for."
+    segment = load_segmenter(spec, device, sample)
+    yield from read_ahead(lambda rgb: ((found := segment(rgb)).labels, _notes(found)), images, feeders(device))
 
 
 def _write_row(folder: Path, row: int, nuclei: list[Nucleus], scope: Scope, restart_row: int) -> None:
@@ -112,16 +121,16 @@ def segment_slide(
         )
 
     _announce(slide.file.slide_id, spec, device, sum(np.diff(window, axis=0).prod() for window in todo) / 1e6)
-    segment, images = load_segmenter(spec, device, sample) if todo else None, read_ahead(read, todo)
+    seen = _seen(read_ahead(read, todo), spec, device, sample)
     for row in tqdm(range(begin, len(rows)), slide.file.slide_id, unit="row", leave=False, delay=5):
         for column in range(len(columns)):
-            if segment and (row, column) in patches:
-                found, (start, stop) = segment(next(images)), patches[row, column]
+            if (row, column) in patches:
+                (labels, notes), (start, stop) = next(seen), patches[row, column]
                 around = [
                     (start[1] - rows[row, 0], rows[row, 1] - stop[1]),
                     (start[0] - columns[column, 0], columns[column, 1] - stop[0]),
                 ]
-                stitcher.add(row, column, np.pad(found.labels, around), _notes(found))
+                stitcher.add(row, column, np.pad(labels, around), notes)
         finished = stitcher.finish(row + 1)
         if row >= unwritten:  # the rows before it were run only to get back their unfinished nuclei
             _write_row(folder, row, finished, scope, stitcher.first_open_row(row + 1))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cv2
 import numpy as np
 
+from .batch import NETWORK_TURN
 from .downloads import fetch
 from .files import InputError, content_digest, shipped
 from .settings import NucleiSettings, suggest
@@ -100,11 +101,12 @@ def load_segmenter(
         height, width = rgb.shape[:2]
         even = cv2.copyMakeBorder(rgb, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
         half = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
-        maps, features = run_network(describer, half)
-        if limits is not None:
-            return Segmented(cellpose_masks(cellpose_flows(network, rgb, limits), network.device), half, features)
+        with NETWORK_TURN:
+            maps, features = run_network(describer, half)
+            if network is not describer:
+                maps = run_network(network, half)[0] if limits is None else cellpose_flows(network, rgb, limits)
         return Segmented(
-            instances(maps if network is describer else run_network(network, half)[0])[:height, :width], half, features
+            instances(maps)[:height, :width] if limits is None else cellpose_masks(maps, network.device), half, features
         )
 
     return segment

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from typing import TypeVar
 
 import numpy as np
@@ -37,9 +38,12 @@ def stacked(networks: list[Network]) -> Network:
             state[name].data = own
     return stack
 
-# %% ../nbs/lib/stacks.ipynb #e00a9314
+# %% ../nbs/lib/stacks.ipynb #5e4c888a
+_LENGTH_STEP = 64
+
+
 def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    "`array` on `device`."
+    "`array` on `device`, without waiting for the GPU."
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
@@ -49,7 +53,8 @@ def pack(batches: list[list[torch.Tensor]], device: torch.device) -> tuple[torch
     for row, bags in zip(sizes, batches, strict=True):
         row[: len(bags), 0] = [len(bag) for bag in bags]
     ends, example = sizes.cumsum(1), max(batches, key=len)[0]
-    place, lacking = np.arange(ends.max()), (ends.max() - ends[:, -1, 0]).tolist()
+    place = np.arange(math.ceil(ends.max() / _LENGTH_STEP) * _LENGTH_STEP)
+    lacking = (len(place) - ends[:, -1, 0]).tolist()
     padding = example.new_zeros(max(lacking), example.shape[1])
     patches = torch.cat(
         [part for bags, count in zip(batches, lacking, strict=True) for part in (*bags, padding[:count])]

@@ -9,7 +9,7 @@ import torch
 from helpers import tissue
 from pretend_gpu import pretend_gpu
 
-from pleo_stage import commands, extract, mil
+from pleo_stage import batch, commands, extract, mil
 from pleo_stage.attributes import load_backbone, train_task
 from pleo_stage.bracs_ft import finetune
 from pleo_stage.compact import read_compact
@@ -50,7 +50,7 @@ def test_the_pretend_gpu_keeps_a_gpus_rules(monkeypatch):
 
 @pytest.mark.parametrize("encoder", ["resnet18", "dinov2-small"])
 def test_features_of_several_slides_at_once(gpu, slides, tmp_path, monkeypatch, encoder):
-    monkeypatch.setattr(extract, "READERS", 3)
+    monkeypatch.setattr(batch, "READERS", 3)
     (slides / "b.svs").write_text("damaged")
     commands.features([slides], tmp_path / "cpu", load_settings(study={"device": "cpu"}, features={"encoder": encoder}))
     with gpu():
@@ -73,7 +73,8 @@ def test_an_encoder_takes_the_gpus_own_half_precision(monkeypatch, capability, d
 
 
 @pytest.mark.parametrize("backbone", ["descriptors", "compact"])
-def test_nuclei_with_marks(gpu, tmp_path, backbone):
+def test_nuclei_with_marks(gpu, tmp_path, monkeypatch, backbone):
+    monkeypatch.setattr(batch, "READERS", 3)
     scene = make_scene(rng := np.random.default_rng(0), Plan((160, 160), nest_um=60, lymphocytes=0.2))
     write_slide(slide := tmp_path / "a.svs", paint(rng, scene, 0.25)[0], 0.25)
     marks = scene.nuclei.assign(x=scene.nuclei.x_um * 4, y=scene.nuclei.y_um * 4, label=scene.nuclei.kind)
@@ -83,7 +84,7 @@ def test_nuclei_with_marks(gpu, tmp_path, backbone):
         spread = {"backbones": backbone, "folds": 2} | (
             {"epochs": 2, "mining": "random"} if backbone == "compact" else {}
         )
-        settings = load_settings(study={"device": device}, spread=spread)
+        settings = load_settings(study={"device": device}, spread=spread, nuclei={"patch_px": 384})
         return nuclei([slide], tmp_path / device, settings, marks=tmp_path / "a.csv").table("a")
 
     expected = run("cpu")
@@ -162,9 +163,7 @@ def test_attributes(gpu):
     crops = np.stack(
         [np.dstack([tissue(28, 0.5, seed=n) // (1 + 2 * (n % 2)), np.full((28, 28), 255, "u1")]) for n in range(16)]
     )
-    settings = AttributeSettings(
-        backbone="dinov2-small", blocks=1, input_px=28, steps=40, batch_size=16
-    )
+    settings = AttributeSettings(backbone="dinov2-small", blocks=1, input_px=28, steps=40, batch_size=16)
     with gpu():
         assert np.array_equal(
             train_task(load_backbone(settings), crops, answers, 2, settings, GPU).answer(crops), answers
