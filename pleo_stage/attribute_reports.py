@@ -76,6 +76,8 @@ def show_attributes(report: Report, folder: Path, settings: AttributeSettings) -
     if len(nuclei := pd.read_parquet(folder / "nuclei.parquet")):
         report.text("The slides", "heading")
         shares = pd.get_dummies(nuclei.broad).join(nuclei[names]).groupby(nuclei.slide_id).mean().reset_index()
+        if len(shares) < 8:
+            shares = shares.set_index("slide_id").T.rename_axis("share").reset_index(allow_duplicates=True)
         report.table(
             nuclei,
             "nuclei",

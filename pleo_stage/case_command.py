@@ -14,7 +14,6 @@ from .case_reports import Case, show_case
 from .cohorts import pair_slides
 from .extract import features_like
 from .files import InputError, some, write_json
-from .nuclei_reports import describe_segmenter
 from .report import Report
 from .segmenters import find_segmenter
 from .settings import Settings
@@ -47,7 +46,8 @@ def case(
         StageModel.load(model),
         {f.slide_id: f for f in find_slides(slides, mpp, out=out)},
     )
-    patient_id, segmenter = patient_of(list(files)), find_segmenter(settings.nuclei)
+    patient_id = patient_of(list(files))
+    find_segmenter(settings.nuclei)  # find a bad one before the long work
     features, status = features_like(loaded.identity, list(files.values()), out / "features", settings.study, encoder)
     if not features:
         raise InputError(f"None of the slides gave a patch. The first: {status.reason[0]}")
@@ -57,9 +57,7 @@ def case(
     }
     write_json(out / "case.json", result)
     report = Report(out / "report.html", "Case report")
-    show_case(report, Case(out, model, files))
+    show_case(report, Case(out, model, files), settings)
     report.table(slide_rows, "slides", "The slides given. Only those that are ok count in the prediction.")
-    describe_segmenter(report, segmenter)
-    report.made_with("Case", settings.case.model_dump(include={"zoom_mm2"}) | settings.pleomorphism.model_dump())
     report.save()
     return result

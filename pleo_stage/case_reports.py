@@ -15,15 +15,16 @@ from matplotlib.collections import PolyCollection
 
 from .files import read_json
 from .nuclei_files import read_nuclei
+from .nuclei_reports import describe_segmenter
 from .nuclei_store import Nuclei
 from .overlays import Field, class_legend
 from .palette import ATTENTION_COLOURS, PALETTE, attention_band, colours_for
-from .pleomorphism_reports import nucleus_gallery
+from .pleomorphism_reports import nucleus_gallery, score_table
 from .plots import panels, show_tissue, squares, styled
 from .predictions import p_columns, read_card
 from .report import Report, interval
-from .segmenters import NUCLEI_MPP
-from .settings import CaseSettings
+from .segmenters import NUCLEI_MPP, find_segmenter
+from .settings import CaseSettings, Settings
 from .slides import Slide, SlideFile
 from .stage_reports import describe_model
 from .thumbnails import thumbnail
@@ -92,13 +93,14 @@ def _show_attention(report: Report, found: Case, case: dict[str, Any], card: dic
             )
             report.text("Where the model looked", "heading")
         report.viewer(
-            overlay_viewer(rgb, mpp, boxes, bands, ATTENTION_COLOURS, fill=0.4), f"Attention on {name}. {OVERLAY_HELP}"
+            overlay_viewer(rgb, mpp, boxes, bands, ATTENTION_COLOURS, fill=0.4),
+            f"Attention on slide {name}. {OVERLAY_HELP}",
         )
     top, mpp = patches.nlargest(8, "attention"), case["patch_um"] / 400
     pictures = [
         (
             thumbnail(Slide(found.slides[p.slide_id]).read((p.x, p.y), (400, 400), mpp), mpp),
-            f"{p.slide_id}: attention {p.attention:.1f}",
+            f"{p.slide_id}: attention {p.attention:.2f}",
         )
         for p in top.itertuples()
     ]
@@ -120,23 +122,27 @@ def _show_nuclei(report: Report, found: Case, case: dict[str, Any]) -> None:
             nuclei = Nuclei(found.folder / ".work/nuclei" / patch.slide_id, found.slides[patch.slide_id])
             field = Field(nuclei, side_um=500, side_px=1400)
             plot = field.viewer(field.outlines, table.label[field.outlines.index], colours_for(case["nuclei"]))
-            report.viewer(plot, f"The most crowded field in the patches of {patch.slide_id}. {OVERLAY_HELP}")
+            report.viewer(plot, f"The most crowded field in the patches of slide {patch.slide_id}. {OVERLAY_HELP}")
             if (table.label == "tumour").any():
                 figure, (ax,) = panels(size=(7, 2.9))
                 show_tissue(ax, nucleus_gallery(nuclei, table.area_um2[table.label == "tumour"]), NUCLEI_MPP)
-                report.figure(figure, f"nuclei_{number}", f"Tumour nuclei of {patch.slide_id}, from small to large.")
+                report.figure(
+                    figure, f"nuclei_{number}", f"Tumour nuclei of slide {patch.slide_id}, from small to large."
+                )
     report.table(
         pd.DataFrame([case["nuclei"]]), "nuclei", "Nuclei by class. The classifier takes normal epithelium for tumour."
     )
+    scores = pd.DataFrame([case["pleomorphism"]])
     report.table(
-        pd.DataFrame([case["pleomorphism"]]),
+        scores,
         "pleomorphism",
         "The score over all zoomed patches, with its 95% interval and its criteria.",
+        score_table(scores),
     )
 
 # %% ../nbs/lib/case_reports.ipynb #35e5dce5
 @styled()
-def show_case(report: Report, found: Case) -> None:
+def show_case(report: Report, found: Case, settings: Settings) -> None:
     "Add a case to `report`."
     case, card = read_json(found.folder / "case.json"), read_card(found.model)
     report.text(case_sentence(case, card["settings"]["target"]), "lead")
@@ -147,6 +153,8 @@ def show_case(report: Report, found: Case) -> None:
     if case["nuclei"]:
         _show_nuclei(report, found, case)
     describe_model(report, card)
+    describe_segmenter(report, find_segmenter(settings.nuclei))
+    report.made_with("Case", settings.case.model_dump() | settings.pleomorphism.model_dump())
 
 
 def show_added_value(report: Report, table: pd.DataFrame | int, settings: CaseSettings) -> None:
@@ -166,4 +174,3 @@ def show_added_value(report: Report, table: pd.DataFrame | int, settings: CaseSe
         report.table(
             table, "added_value", "Out of fold, with 95% intervals and two-sided paired permutation tests.", shown
         )
-    report.made_with("Case", settings.model_dump())

@@ -36,7 +36,7 @@ SlideMpp = Annotated[list[str] | None, Option(metavar="ID=MPP", help="Scale of o
 MovedEncoder = Annotated[str | None, Option(help="Where the model's encoder is, if it has moved.")]
 Columns = Annotated[list[str] | None, Option("--column", metavar="OURS=YOURS", help="Your table's name for a column.")]
 
-
+# %% ../nbs/lib/cli.ipynb #ff0c1627
 def _settings(given: dict[str, Any], **sections: dict[str, Any]) -> Any:
     "The settings for a command whose arguments are `given`."
     from pleo_stage.settings import load_settings
@@ -173,7 +173,7 @@ def evaluate(
 # %% ../nbs/lib/cli.ipynb #065e41d2
 Labels = Option(help="A table with slide_id, patient_id and stage, or a clinical table.")
 
-# %% ../nbs/lib/cli.ipynb #3988c305
+
 @app.command()
 def train(
     features: Annotated[Path, Argument(help="A folder of .h5, .pt or .npy bags named by slide.")],
@@ -220,7 +220,7 @@ def predict(
     )
     raise typer.Exit(not all_read)
 
-# %% ../nbs/lib/cli.ipynb #e5ae0edb
+# %% ../nbs/lib/cli.ipynb #3988c305
 @app.command()
 def nuclei(
     slides: Slides,
@@ -249,7 +249,7 @@ def nuclei(
         out,
     )
 
-# %% ../nbs/lib/cli.ipynb #6eaa92e9
+# %% ../nbs/lib/cli.ipynb #e5ae0edb
 @app.command()
 def case(
     model: Annotated[Path, Argument(help="A folder that train wrote.")],

@@ -13,7 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .encoder_lookup import find_encoder
-from .metrics import bootstrap, paired_permutation
+from .metrics import BY_CLASS, bootstrap, paired_permutation
 from .palette import PALETTE
 from .patch_sets import BRACS_CLASSES, SPLITS, read_patch_set
 from .plots import confusion, panels, show_tissue, styled
@@ -34,7 +34,7 @@ def by_class(metrics: dict[str, pd.DataFrame], classes: tuple[str, ...]) -> pd.D
         [
             {"metric": readable(metric), "class": c or "macro average"}
             | {name: found[f"{metric}_{c}" if c else metric] for name, found in cells.items()}
-            for metric in ("f1", "precision", "recall", "roc_auc")
+            for metric in BY_CLASS
             for c in ("", *classes)
         ]
     )
@@ -110,7 +110,10 @@ def show_finetuning(report: Report, patch_set: Path, candidates: dict[str, Path]
             "Two-sided paired permutation tests. A patient's patches are swapped together, so few patients cannot "
             "give a small p."
         )
-        report.table(pd.concat(tests, names=["comparison", None]).reset_index(level=0), "tests", caption)
+        long = pd.concat(tests, names=["comparison", None]).reset_index(level=0)
+        report.table(
+            long, "tests", caption, long.assign(metric=long.metric.map(readable)).rename(columns={"p_value": "p"})
+        )
     report.figure(
         confusion(test.label, np.array(classes)[p[best].argmax(1)], classes, "class"),
         "confusion",

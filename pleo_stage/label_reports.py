@@ -109,9 +109,11 @@ def show_labels(report: Report, result: Labelling, settings: Settings) -> None:
     labels = result.table(names[0]).label[field.outlines.index]
     report.viewer(field.viewer(field.outlines, labels, colours), f"A wider field of {names[0]}. {OVERLAY_HELP}")
     report.summary["headline"] = f"{(calls.called == calls.truth).mean():.0%} right" if len(calls) else ""
-    report.table(
-        counts.rename_axis("slide").reset_index(allow_duplicates=True), "classes", "Nuclei by slide and class."
+    by_slide = counts.rename_axis("slide").reset_index(allow_duplicates=True)
+    narrower = (
+        counts.T.rename_axis("class").reset_index(allow_duplicates=True) if len(counts) < counts.shape[1] else by_slide
     )
+    report.table(by_slide, "classes", "Nuclei by slide and class.", narrower)
     describe_segmenter(report, found.spec)
     if len(calls):
         _show_held_out(report, calls, run["unknown_below"])

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 # %% auto #0
-__all__ = ['METRICS', 'ranked_counts', 'class_metrics', 'all_metrics', 'stratified_counts', 'bootstrap', 'across_folds',
-           'paired_permutation']
+__all__ = ['METRICS', 'BY_CLASS', 'ranked_counts', 'class_metrics', 'all_metrics', 'stratified_counts', 'bootstrap',
+           'across_folds', 'paired_permutation']
 
 # %% ../nbs/lib/metrics.ipynb #b450544f
 METRICS = ("roc_auc", "pr_auc", "accuracy", "f1", "precision", "recall")
+BY_CLASS = ("roc_auc", "f1", "precision", "recall")
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray, empty: float = 0.0) -> np.ndarray:
@@ -81,7 +82,7 @@ def all_metrics(
         table["under_staged"] = (confusion * (gap > 0)).sum((0, 1)) / total
         for name, row in zip(names[1:], confusion[1:], strict=False):
             table[f"{name}_called_{names[0]}"] = _ratio(row[0], row.sum(0), np.nan)
-    for metric in ("roc_auc", "f1", "precision", "recall"):
+    for metric in BY_CLASS:
         table |= {f"{metric}_{name}": row for name, row in zip(names, found[metric], strict=False)}
     return pd.DataFrame(table)
 

@@ -136,8 +136,11 @@ def show_matching(report: Report, found: Segmentation, marks: pd.DataFrame) -> N
         rule_accuracy(Field(nuclei, side_um=300).outlines.to_numpy(), nuclei.slide.mpp),
         panels(size=(5.5, 3)),
     )
-    accuracy.rename(columns={"iou": "IoU"}).plot(
-        ax=ax, marker="o", color=PALETTE, xlabel="Largest shift of the centre (radii)", ylabel="Share right"
+    accuracy.rename(columns={"iou": "IoU"}).plot(ax=ax, style=["o-", "s--", "x:"], mfc="none", color=PALETTE)
+    ax.set(
+        xlabel="Largest shift of the centre (radii)",
+        ylabel="Share right",
+        ylim=(min(0.9, accuracy.min(axis=None) - 0.02), 1.005),
     )
     caption = (
         f"Simulated ellipses on the nuclei of {found.ok[0]}, from 0.7 to 1.8 times their size, under three rules. "

@@ -26,7 +26,7 @@ from .settings import PleomorphismSettings
 from .stage_reports import side_by_side
 
 # %% auto #0
-__all__ = ['nucleus_gallery', 'show_pleomorphism', 'agreement_tables', 'graded_cases', 'show_agreement']
+__all__ = ['nucleus_gallery', 'score_table', 'show_pleomorphism', 'agreement_tables', 'graded_cases', 'show_agreement']
 
 # %% ../nbs/lib/pleomorphism_reports.ipynb #4ba062c2
 def nucleus_gallery(nuclei: Nuclei, area_um2: pd.Series) -> np.ndarray:
@@ -52,7 +52,20 @@ def _show_slide(axes: np.ndarray, result: Labelling, name: str, mapped: pd.DataF
         PolyCollection(boxes, array=mapped.score, clim=(1, 3), alpha=0.45, rasterized=True), autolim=False
     )
     axes[0].figure.colorbar(layer, ax=axes[0], label="Score", ticks=[1, 2, 3], shrink=0.7)
-    show_tissue(axes[1], nucleus_gallery(nuclei, tumour), NUCLEI_MPP, "Tumour nuclei, from small to large")
+    show_tissue(axes[1], nucleus_gallery(nuclei, tumour), NUCLEI_MPP)
+
+# %% ../nbs/lib/pleomorphism_reports.ipynb #d35c6cf6
+_HEADINGS = {
+    "slide_id": "slide", "n_tumour": "tumour nuclei", "size_um2": "size (µm²)", "variation_um2": "variation (µm²)",
+    "nucleoli_share": "share with nucleoli", "size_to_lymphocytes": "size over lymphocytes'",
+}  # fmt: skip
+
+
+def score_table(rows: pd.DataFrame) -> pd.DataFrame:
+    "Rows of `score_nuclei` as a reader wants them."
+    scores = rows.reindex(columns=["score", "low", "high"]).itertuples(index=False)
+    text = ["" if pd.isna(score) else f"{score:.2f} ({low:.2f}\u00a0to\u00a0{high:.2f})" for score, low, high in scores]
+    return rows.assign(score=text).drop(columns=["low", "high"], errors="ignore").rename(columns=_HEADINGS)
 
 # %% ../nbs/lib/pleomorphism_reports.ipynb #a0adf7f4
 @styled()
@@ -80,6 +93,9 @@ def show_pleomorphism(report: Report, result: Labelling, settings: PleomorphismS
         figure.clear()
         for axes, name in zip(figure.subplots(len(names), 2, width_ratios=[1, 2.4], squeeze=False), names, strict=True):
             _show_slide(axes, result, name, mapped[mapped.slide_id == name], settings.map_um)
+            axes[1].set_title(
+                f"Score {scored.score[scored.slide_id == name].item():.2f}: tumour nuclei, from small to large"
+            )
         report.figure(
             figure,
             "pleomorphism",
@@ -95,7 +111,7 @@ def show_pleomorphism(report: Report, result: Labelling, settings: PleomorphismS
         (regions, "regions", "The same for each region that was drawn."),
     ]:
         if len(rows):
-            report.table(rows.astype({"grade": "Int64", "n_tumour": "Int64"}), name, text)
+            report.table(whole := rows.astype({"grade": "Int64", "n_tumour": "Int64"}), name, text, score_table(whole))
     describe_segmenter(report, result.found.spec)
     report.made_with("Pleomorphism", settings.model_dump())
 

@@ -5,7 +5,8 @@
 # %% ../nbs/lib/plots.ipynb #94422cab
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -17,7 +18,7 @@ from .metrics import class_metrics, ranked_counts, stratified_counts
 from .palette import GREY, PALETTE, colours_for, scale_bar_um
 
 # %% auto #0
-__all__ = ['styled', 'panels', 'show_tissue', 'squares', 'curves', 'confusion', 'reliability', 'scatter_by']
+__all__ = ['styled', 'panels', 'show_tissue', 'squares', 'curves', 'confusion', 'reliability', 'flowchart', 'scatter_by']
 
 # %% ../nbs/lib/plots.ipynb #db98a70b
 _STYLE: dict[Any, Any] = {
@@ -118,15 +119,8 @@ def confusion(truth: Iterable[str], called: Iterable[str], classes: Sequence[str
     ax.spines[:].set_visible(False)
     for (row, column), n in np.ndenumerate(counts):
         share = shares.iloc[row, column]
-        ax.text(
-            column,
-            row,
-            f"{share:.0%}\n({n})",
-            ha="center",
-            va="center",
-            size=8.5,
-            c="white" if share > 0.55 else "black",
-        )
+        text, colour = (f"{share:.0%}\n({n})", "white" if share > 0.55 else "black") if n else ("0", GREY)
+        ax.text(column, row, text, ha="center", va="center", size=8.5, c=colour)
     ax.set_xticks(range(counts.shape[1]), counts.columns, rotation=35 * long, ha="right" if long else "center")
     ax.set_yticks(range(len(classes)), classes)
     ax.set(xlabel=f"Predicted {what}", ylabel=f"True {what}")
@@ -149,6 +143,35 @@ def reliability(truth: np.ndarray, p: np.ndarray, classes: Sequence[str]) -> Fig
         )
     ax.set(xlabel="Predicted probability", ylabel="Observed share")
     ax.legend()
+    return figure
+
+# %% ../nbs/lib/plots.ipynb #b53b93de
+@styled()
+def flowchart(total: int, excluded: Mapping[str, int]) -> Figure:
+    "From `total` patients to those left after the exclusions, in their order."
+    steps = {reason: count for reason, count in excluded.items() if count}
+    figure, (ax,) = panels(size=(6.4, 0.5 + 0.75 * len(steps)))
+    ax.set(xlim=(0, 1), ylim=(len(steps) + 0.35, -0.35))
+    ax.axis("off")
+    box, line = (
+        {"boxstyle": "round,pad=0.45", "fc": "white", "ec": PALETTE[0]},
+        {"arrowstyle": "<-", "color": GREY, "shrinkB": 0},
+    )
+    ax.text(0.13, 0, f"{total:,} patients", ha="center", va="center", bbox=box)
+    for row, (reason, count) in enumerate(steps.items(), start=1):
+        total -= count
+        ax.annotate(
+            f"{total:,} patients", (0.13, row - 0.8), (0.13, row), ha="center", va="center", bbox=box, arrowprops=line
+        )
+        note = f"{count:,} out: {textwrap.shorten(reason, 52)}"
+        ax.annotate(
+            note,
+            (0.13, row - 0.5),
+            (0.3, row - 0.5),
+            va="center",
+            bbox=box | {"ec": GREY},
+            arrowprops=line | {"relpos": (0, 0.5)},
+        )
     return figure
 
 # %% ../nbs/lib/plots.ipynb #035a063e

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['MAX_ROWS_SHOWN', 'without_folders', 'interval', 'data_uri', 'Report']
+__all__ = ['MAX_ROWS_SHOWN', 'without_folders', 'interval', 'data_uri', 'Page', 'Report']
 
 # %% ../nbs/lib/report.ipynb #6854e3a9
 _FOLDERS = re.compile(r"(?<![^\s='\"(])(?:[A-Za-z]:\\|\\\\|/)(?:(?:[^\s/\\]+|\w[^/\\\n.,;:]*)[/\\])+(?=\S)")
@@ -40,6 +40,8 @@ def without_folders(text: str) -> str:
 def _text(value: Any) -> str:
     if pd.isna(value):
         return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:.3f}" if abs(value) < 100 else f"{value:,.0f}"
     return without_folders(str(value))
@@ -54,13 +56,42 @@ def data_uri(content: bytes, kind: str = "jpeg") -> str:
     "A picture as text that a page can hold."
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
+# %% ../nbs/lib/report.ipynb #19be5f4e
+def _save_figure(figure: Figure, stem: Path) -> str:
+    "Write PNG and SVG, and return the picture for the page: a JPEG where it shows tissue."
+    from PIL import Image
+
+    from pleo_stage.plots import styled
+
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with styled(), warnings.catch_warnings(action="ignore"):  # a font may lack a class name's letters
+        figure.savefig(png := stem.with_suffix(".png"), dpi=140, pil_kwargs={"compress_level": 1})
+        figure.set_layout_engine("none")
+        figure.savefig(stem.with_suffix(".svg"), dpi=90, metadata={"Date": None, "Creator": None})
+    if png.stat().st_size < 300_000:
+        return data_uri(png.read_bytes(), "png")
+    Image.open(png).convert("RGB").save(jpeg := io.BytesIO(), "JPEG", quality=88, subsampling=0)
+    return data_uri(jpeg.getvalue(), "jpeg")
+
 # %% ../nbs/lib/report.ipynb #78f62f28
 MAX_ROWS_SHOWN = 300
+
+
+def _cells(table: pd.DataFrame) -> pd.DataFrame:
+    filled = (table.notna() & (table.astype(object) != "")).any().to_numpy() | table.empty
+    return table.loc[:, filled].head(MAX_ROWS_SHOWN).astype(object).map(_text)
+
+# %% ../nbs/lib/report.ipynb #b47b9979
+def _display(shown: dict[str, str]) -> None:
+    if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
+        ipython.display.display(shown, raw=True)
+
+# %% ../nbs/lib/report.ipynb #24e03db5
 _LIBRARIES = ("pleo_stage", "torch", "timm", "scikit-learn", "numpy", "openslide-python")
 
 
-class Report:
-    "Sentences, figures and tables, in the order that they are given."
+class Page:
+    "Blocks of text, and a foot that says what produced them."
 
     def __init__(self, path: Path, title: str, generated: bool = False) -> None:
         self.path, self.title, self.generated, self.folder = path, title, generated, path.with_suffix("")
@@ -69,18 +100,42 @@ class Report:
         self.summary: dict[str, str] = {}  # for the front page: a short `headline`, and what the `paper` found
         self.library = ""  # BokehJS, once there is a viewer
 
-    def add(self, kind: str, shown: Any = None, **fields: Any) -> None:
+    def add(self, kind: str, shown: dict[str, str] | None = None, **fields: Any) -> None:
         "Add a block of the template, and show `shown` if this is a notebook."
         self.blocks.append({"kind": kind, **fields})
-        if shown is not None and "IPython" in sys.modules:
-            from IPython import display, get_ipython
-
-            if get_ipython():
-                display.display(shown, raw=True)
+        if shown:
+            _display(shown)
 
     def text(self, text: str, kind: str = "text") -> None:
         "A paragraph. `kind` may be `lead` for the result, `heading`, or `note` for a caution."
         self.add(kind, {"text/plain": _text(text)}, text=_text(text))
+
+    def made_with(self, name: str, values: Mapping[str, Any]) -> None:
+        "Record settings or a model at the foot of the page."
+        parts = {
+            key: value if isinstance(value, list | tuple) else [value]
+            for key, value in values.items()
+            if value not in ("", (), {})
+        }
+        self.provenance[name] = "; ".join(
+            f"{key} = {', '.join(_text(str(v)) for v in part)}" for key, part in parts.items()
+        )
+
+    def save(self) -> Path:
+        "Write the page, and the summary from which the study's front page is made."
+        self.made_with("Versions", {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES})
+        template = jinja2.Template(
+            shipped("assets/report.html").read_text(encoding="utf-8"), autoescape=True, trim_blocks=True
+        )
+        with atomic(self.path) as scratch:
+            scratch.write_text(template.render(vars(self)), encoding="utf-8")
+        if lead := [block["text"] for block in self.blocks if block["kind"] == "lead"]:
+            write_json(self.folder / "summary.json", {"lead": lead[0], "generated": self.generated} | self.summary)
+        return self.path
+
+# %% ../nbs/lib/report.ipynb #7743acc1
+class Report(Page):
+    "Sentences, figures and tables, in the order that they are given."
 
     def figure(self, figure: Figure, name: str, caption: str) -> None:
         "A figure, also saved as `name.png` and `name.svg`."
@@ -119,44 +174,9 @@ class Report:
         "A table, saved whole as `name.csv`. The page has `shown`, if that is given."
         write_csv(table.map(lambda v: _text(v) if isinstance(v, str) else v), self.folder / f"{name}.csv")
         shown = table if shown is None else shown
-        cells = shown.head(MAX_ROWS_SHOWN).astype(object).map(_text)
+        cells = _cells(shown)
         caption += f" The first {len(cells)} of {len(shown):,} rows; all are in {name}.csv." * (len(cells) < len(shown))
         columns, rows = [_text(name).replace("_", "_\u200b") for name in cells.columns], cells.to_numpy().tolist()
         self.add(
             "table", {"text/html": cells.to_html(index=False, max_rows=20)}, columns=columns, rows=rows, caption=caption
         )
-
-    def made_with(self, name: str, values: Mapping[str, Any]) -> None:
-        "Record settings or a model at the foot of the report."
-        self.provenance[name] = "; ".join(
-            f"{key} = {_text(str(value))}" for key, value in values.items() if value not in ("", (), {})
-        )
-
-    def save(self) -> Path:
-        "Write the page, and the summary from which the study's front page is made."
-        self.made_with("Versions", {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES})
-        template = jinja2.Template(
-            shipped("assets/report.html").read_text(encoding="utf-8"), autoescape=True, trim_blocks=True
-        )
-        with atomic(self.path) as scratch:
-            scratch.write_text(template.render(vars(self)), encoding="utf-8")
-        if lead := [block["text"] for block in self.blocks if block["kind"] == "lead"]:
-            write_json(self.folder / "summary.json", {"lead": lead[0], "generated": self.generated} | self.summary)
-        return self.path
-
-# %% ../nbs/lib/report.ipynb #19be5f4e
-def _save_figure(figure: Figure, stem: Path) -> str:
-    "Write PNG and SVG, and return the picture for the page: a JPEG where it shows tissue."
-    from PIL import Image
-
-    from pleo_stage.plots import styled
-
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    with styled(), warnings.catch_warnings(action="ignore"):  # a font may lack a class name's letters
-        figure.savefig(png := stem.with_suffix(".png"), dpi=140, pil_kwargs={"compress_level": 1})
-        figure.set_layout_engine("none")
-        figure.savefig(stem.with_suffix(".svg"), dpi=90, metadata={"Date": None, "Creator": None})
-    if png.stat().st_size < 300_000:
-        return data_uri(png.read_bytes(), "png")
-    Image.open(png).convert("RGB").save(jpeg := io.BytesIO(), "JPEG", quality=88, subsampling=0)
-    return data_uri(jpeg.getvalue(), "jpeg")

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import quote
 
 from .files import InputError, read_json, remove, shipped, write_json
-from .report import Report, without_folders
+from .report import Page, without_folders
 from .settings import suggest
 from .study import CHAPTERS, Study
 
@@ -114,7 +114,7 @@ def write_index(study: Study) -> Path:
                 rows.append(
                     summary | {"title": f"{chapter[:2]} {about.title}", "cohort": cohort, "link": link, "lead": lead}
                 )
-    report = Report(reports / "index.html", "Breast cancer H&E study", any(row.get("generated") for row in rows))
+    report = Page(reports / "index.html", "Breast cancer H&E study", any(row.get("generated") for row in rows))
     cohorts = [name for name in study.settings.cohorts if any(row["cohort"] == name for row in rows)]
     grid = {
         title: {row["cohort"]: row for row in rows if row["title"] == title} for title in (row["title"] for row in rows)

@@ -10,10 +10,10 @@ from typing import Any
 
 import pandas as pd
 
-from .metrics import across_folds
-from .plots import confusion, curves, reliability
+from .metrics import BY_CLASS, across_folds
+from .plots import confusion, curves, flowchart, reliability
 from .predictions import Scored, read_card
-from .report import Report, interval
+from .report import Report, interval, without_folders
 from .settings import StudySettings
 from .tables import write_csv
 
@@ -57,12 +57,15 @@ def show_scores(report: Report, scored: Scored, study: StudySettings, who: str) 
     counts = pd.crosstab(truth, called).reindex(index=classes, columns=classes, fill_value=0).add_prefix("predicted_")
     write_csv(counts.reset_index(), report.folder / "confusion.csv")
     shown = baselines.rename(columns=readable).rename_axis("predictor").reset_index()
-    report.table(shown, "baselines", "The model beside predictors that know far less.")
+    report.table(shown, "baselines", "The model beside simple baselines. The last two are logistic regressions.")
     caption = (
         f"Metrics with 95% intervals from {study.resamples:,} stratified resamples. "
         "The first six are macro averages, but for accuracy."
     )
-    report.table(metrics, "metrics", caption, side_by_side({"value": metrics}))
+    each = {c: metrics[metrics.metric.isin([f"{m}_{c}" for m in BY_CLASS])] for c in classes}
+    overall = {"overall": metrics.drop(pd.concat(each.values()).index)}
+    columns = {f"{scored.target} {c}": rows.assign(metric=BY_CLASS) for c, rows in each.items()}
+    report.table(metrics, "metrics", caption, side_by_side(overall | columns))
     report.figure(
         reliability(scored.truth, scored.p, classes), "reliability", "Calibrated probabilities lie on the diagonal."
     )
@@ -111,9 +114,17 @@ def show_characteristics(report: Report, table: pd.DataFrame, target: str, sets:
     )
 
 
-def show_account(report: Report, flowchart: pd.DataFrame, unused: pd.DataFrame) -> None:
-    "Add who was excluded, and which slides and labels went unused."
-    report.table(flowchart, "flowchart", "Patients excluded by each rule, in order.")
+def show_account(report: Report, rules: pd.DataFrame, unused: pd.DataFrame) -> None:
+    "Add who was excluded, given a cohort's `flowchart`, and which slides and labels went unused."
+    counts = pd.to_numeric(rules.set_index("rule").excluded, errors="coerce").fillna(0).astype(int)
+    lacking = int((unused.slide_id == "").sum())
+    steps = counts.rename(without_folders).to_dict() | {"no slide to use": lacking}
+    report.figure(
+        flowchart(int(rules.left.iloc[-1]) + counts.sum(), steps),
+        "flowchart",
+        "From the clinical table to the patients who were used.",
+    )
+    report.table(rules, "flowchart", "Every rule, in order, and whether the table allowed it to be applied.")
     if len(unused):
         report.table(unused, "unused", "Slides without a usable label, and labels without a usable slide.")
 

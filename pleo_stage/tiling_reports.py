@@ -8,6 +8,7 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from .palette import PALETTE
@@ -37,7 +38,12 @@ def show_tiling(report: Report, folder: Path, settings: FeatureSettings) -> None
     )  # fmt: skip
     report.summary["headline"] = f"{slides.kept.sum():,} patches"
     figure, (sizes, fates) = panels(2, size=(4.4, 2.7))
-    sizes.hist(slides.kept, bins=min(30, 1 + slides.kept.nunique()), color=PALETTE[0], rwidth=0.92)
+    sizes.hist(
+        slides.kept,
+        bins=np.arange(-0.5, (most := slides.kept.max()) + most // 30 + 1, most // 30 + 1),
+        color=PALETTE[0],
+        rwidth=0.92,
+    )
     sizes.set(xlabel="Patches kept", ylabel="Slides")
     fates.bar_label(
         fates.barh(list(PATCH_COLOURS), slides[list(PATCH_COLOURS)].sum(), color=list(PATCH_COLOURS.values())),

@@ -27,7 +27,7 @@ def _plot(**options: Any) -> Any:
 
     wheel = WheelZoomTool(modifiers={"ctrl": True}, zoom_on_axis=False)
     plot = figure(
-        tools=["pan", wheel, "zoom_in", "zoom_out", "reset"], active_scroll=wheel, toolbar_location="above", **options
+        tools=["pan", wheel, "reset", "zoom_in", "zoom_out"], active_scroll=wheel, toolbar_location="above", **options
     )
     plot.toolbar.logo, plot.grid.visible = None, False
     plot.add_layout(Legend(click_policy="hide", border_line_color=None, label_text_font_size="12px"), "right")

@@ -37,13 +37,14 @@ def test_no_module_is_exported_twice():
 
 def test_imports_point_one_way():
     imports = {
-        p.stem: set(re.findall(r"from (?:pleo_stage)?\.(\w+) import", p.read_text()))
+        p.stem: set(re.findall(r"(?:from (?:pleo_stage)?\.|from (?:pleo_stage|\.) import )(\w+)", p.read_text()))
         for p in (ROOT / "pleo_stage").glob("*.py")
     }
 
     def reached(module, seen):
         return set().union(seen, *(reached(m, seen | imports[module]) for m in imports[module] - seen))
 
+    assert [module for module in imports if module in reached(module, set())] == []
     order = [chapter[3:] for chapter in CHAPTERS]
     for place, module in enumerate(order):
         assert not reached(module, set()) & {*order[place:], "study", "cli"}, module
