@@ -354,6 +354,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'pleo_stage.files.by_id': ('lib/files.html#by_id', 'pleo_stage/files.py'),
                                   'pleo_stage.files.check_version': ('lib/files.html#check_version', 'pleo_stage/files.py'),
                                   'pleo_stage.files.content_digest': ('lib/files.html#content_digest', 'pleo_stage/files.py'),
+                                  'pleo_stage.files.counted': ('lib/files.html#counted', 'pleo_stage/files.py'),
                                   'pleo_stage.files.digest': ('lib/files.html#digest', 'pleo_stage/files.py'),
                                   'pleo_stage.files.find_files': ('lib/files.html#find_files', 'pleo_stage/files.py'),
                                   'pleo_stage.files.read_json': ('lib/files.html#read_json', 'pleo_stage/files.py'),

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from .files import InputError, show_log
+from .files import InputError, counted, show_log
 from .threads import share_cores
 
 # %% ../nbs/lib/cli.ipynb #3cdea895
@@ -215,7 +215,7 @@ def predict(
 
     table, all_read = commands.predict(model, inputs, out, _settings(locals()), labels, mpp, encoder, _pairs(column))
     print(
-        f"{len(table)} patients, {table.seen_in_training.sum()} of them seen in training. "
+        f"{counted(len(table), 'patient')}, {table.seen_in_training.sum()} seen in training. "
         f"See {out / 'predictions.csv'}."
     )
     raise typer.Exit(not all_read)

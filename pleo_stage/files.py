@@ -19,8 +19,8 @@ from typing import Any
 import pleo_stage
 
 # %% auto #0
-__all__ = ['PACKAGE', 'SOURCES', 'InputError', 'show_log', 'some', 'shipped', 'digest', 'content_digest', 'stamp', 'remove',
-           'atomic', 'sweep', 'check_version', 'write_json', 'read_json', 'find_files', 'by_id']
+__all__ = ['PACKAGE', 'SOURCES', 'InputError', 'show_log', 'some', 'counted', 'shipped', 'digest', 'content_digest', 'stamp',
+           'remove', 'atomic', 'sweep', 'check_version', 'write_json', 'read_json', 'find_files', 'by_id']
 
 # %% ../nbs/lib/files.ipynb #342e5ed3
 class InputError(Exception):
@@ -38,6 +38,11 @@ def some(items: Iterable[object], most: int = 5) -> str:
     "The first few items, for a message."
     names = [str(item) for item in items]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def counted(number: int, noun: str) -> str:
+    "A number with its noun, for a sentence."
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 # %% ../nbs/lib/files.ipynb #cefabf45
 PACKAGE = Path(pleo_stage.__file__).parent

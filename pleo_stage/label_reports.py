@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from .files import counted
 from .labelling import Labelling
 from .match import MATCHED
 from .nuclei_reports import describe_segmenter, pictured
@@ -66,7 +67,8 @@ def _show_held_out(report: Report, calls: pd.DataFrame, unknown_below: float) ->
 
 # %% ../nbs/lib/label_reports.ipynb #3b73b2ca
 def _lead(result: Labelling, total: int, calls: pd.DataFrame) -> str:
-    start, marks = f"{total:,} nuclei on {len(result.found.ok):,} slides", (result.marks.status == MATCHED).sum()
+    start = f"{total:,} nuclei on {counted(len(result.found.ok), 'slide')}"
+    marks = (result.marks.status == MATCHED).sum()
     held = (
         f" On held-out marks it is right {(calls.called == calls.truth).mean():.0%} of the time."
         if len(calls)

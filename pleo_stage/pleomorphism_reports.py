@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.collections import PolyCollection
 
 from .cohorts import pair_slides, read_cohort
-from .files import InputError
+from .files import InputError, counted
 from .labelling import Labelling
 from .nuclei_reports import describe_segmenter, pictured
 from .nuclei_store import Nuclei
@@ -87,7 +87,7 @@ def show_pleomorphism(report: Report, result: Labelling, settings: PleomorphismS
             f"score{': ' * bool(grades)}{grades}.",
             "lead",
         )
-    report.summary["headline"] = f"{len(scored):,} scores"
+    report.summary["headline"] = counted(len(scored), "score")
     if names := pictured(list(scored.slide_id)):
         figure = panels(size=(9.6, 2.5 * len(names)))[0]
         figure.clear()

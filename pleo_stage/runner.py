@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from .files import InputError, read_json, remove, shipped, write_json
+from .files import InputError, counted, read_json, remove, shipped, write_json
 from .report import Page, without_folders
 from .settings import suggest
 from .study import CHAPTERS, Study
@@ -120,7 +120,10 @@ def write_index(study: Study) -> Path:
         title: {row["cohort"]: row for row in rows if row["title"] == title} for title in (row["title"] for row in rows)
     }
     failed = sum(not row["link"] for row in rows)
-    report.text(f"{len(rows) - failed} reports on {len(cohorts)} cohorts." + f" {failed} failed." * bool(failed))
+    report.text(
+        f"{counted(len(rows) - failed, 'report')} on {counted(len(cohorts), 'cohort')}."
+        + f" {failed} failed." * bool(failed)
+    )
     report.add("index", rows=rows, cohorts=cohorts, grid=grid)
     report.made_with("Study", study.settings.study.model_dump(include={"recipe", "seed"}))
     return report.save()

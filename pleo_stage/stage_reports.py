@@ -72,7 +72,7 @@ def show_scores(report: Report, scored: Scored, study: StudySettings, who: str) 
     if "review" in scored.table and 0 < (flagged := scored.table.review.to_numpy(bool)).sum() < len(flagged):
         right = scored.truth == scored.called
         report.text(
-            f"{flagged.sum():,} patients lie near a threshold and are flagged for review. Accuracy is "
+            f"Flagged for review, as near a threshold: {flagged.sum():,} of {len(flagged):,} patients. Accuracy is "
             f"{right[flagged].mean():.3f} among them and {right[~flagged].mean():.3f} among the rest."
         )
     return metrics
