@@ -33,6 +33,8 @@ exported: install
 	&& diff -r -x __pycache__ "$$copy/pleo_stage" pleo_stage \
 	|| { echo "pleo_stage/ differs from the notebooks. Run: make export"; exit 1; }
 
+# nbdev rewrites pyproject.toml unchanged, which is no reason to install again.
 export: install
 	$(BIN)/ruff format --quiet
 	$(BIN)/nbdev-export
+	@touch .venv/installed
