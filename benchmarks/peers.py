@@ -6,9 +6,10 @@ python benchmarks/peers.py [PART ...] [--lazyslide PYTHON] [--slide FILE ...]
 import argparse
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import openslide
@@ -149,16 +150,16 @@ def plain_mil(patients: Patients, folds: np.ndarray, settings: MilSettings) -> N
     labels, last = torch.tensor(truth, device=DEVICE), settings.widths[-1]
     for fold in range(5):
         pairs = itertools.pairwise([bags[0].shape[1], *settings.widths])
-        patch = nn.Sequential(*(m for pair in pairs for m in (nn.Linear(*pair), nn.LeakyReLU(), nn.Dropout(0.6))))
+        embed = nn.Sequential(*(m for pair in pairs for m in (nn.Linear(*pair), nn.LeakyReLU(), nn.Dropout(0.6))))
         attend = nn.Sequential(nn.Linear(last, last), nn.Tanh(), nn.Dropout(0.6), nn.Linear(last, 1))
         head = nn.Sequential(nn.Linear(last, last), nn.LeakyReLU(), nn.Dropout(0.6), nn.Linear(last, 3))
-        network, train = nn.ModuleList([patch, attend, head]).to(DEVICE), np.flatnonzero(folds != fold)
+        network, train = nn.ModuleList([embed, attend, head]).to(DEVICE), np.flatnonzero(folds != fold)
         optimiser = torch.optim.AdamW(network.parameters(), 2e-5)
         for _, learning in itertools.product(range(settings.epochs), (True, False)):
             network.train(learning)
             for row in train[resampled_epoch(truth[train], rng)] if learning else np.flatnonzero(folds == fold):
                 with torch.set_grad_enabled(learning):
-                    hidden = patch(bags[row])
+                    hidden = embed(bags[row])
                     loss = focal_loss(head(attend(hidden).T.softmax(1) @ hidden), labels[row, None], 1).mean()
                 if learning:
                     optimiser.zero_grad()
@@ -195,6 +196,21 @@ def mil(work: Path, options: argparse.Namespace) -> Rows:
     )
 
 
+def timed_on_a_few_blocks(network: nn.Module, call: Callable[[], object]) -> float:
+    """A CPU takes seconds for each block, so it runs six. Every later block is charged their median."""
+    if DEVICE.type != "cpu":
+        return timed(call, 1)
+    forward, times, outputs = network.forward, [], []
+
+    def sampled(block: torch.Tensor) -> object:
+        if len(times) < 6:
+            times.append(timed(lambda: outputs.append(forward(block)), 1))
+        return outputs[-1]
+
+    with patch.object(network, "forward", side_effect=sampled) as calls:
+        return timed(call, 1) - sum(times) + calls.call_count * float(np.median(times))
+
+
 def cellpose(work: Path, options: argparse.Namespace) -> Rows:
     """The network with random weights, which give no masks; then the masks, from the flows of true outlines."""
     from cellpose import dynamics, models, vit
@@ -223,18 +239,18 @@ def cellpose(work: Path, options: argparse.Namespace) -> Rows:
     print(f"cellpose: the two outputs correlate at {np.corrcoef(a.ravel(), b.ravel())[0, 1]:.4f}")
     own, papers, what = windows(spec.patch_px, spec.stride_px), windows(224, 192), f"3000 px on {DEVICE}, against"
     seconds, sizes = (
-        timed(lambda: [cellpose_flows(ours, rgb[w], limits) for w in own], 1),
+        timed_on_a_few_blocks(ours, lambda: [cellpose_flows(ours, rgb[w], limits) for w in own]),
         [1] if DEVICE.type == "cpu" else [8, 32, 64],
     )
     yield (
         f"Cellpose-SAM's network, {what} its eval",
         seconds,
-        min(timed(partial(theirs.eval, rgb, batch_size=n, **how), 1) for n in sizes),
+        min(timed_on_a_few_blocks(theirs.net, partial(theirs.eval, rgb, batch_size=n, **how)) for n in sizes),
     )
     yield (
         f"Cellpose-SAM's network, {what} a call a patch",
         seconds,
-        timed(lambda: [theirs.eval(rgb[w], **how) for w in papers], 1),
+        timed_on_a_few_blocks(theirs.net, lambda: [theirs.eval(rgb[w], **how) for w in papers]),
     )
     flows = np.concatenate(
         [5 * dynamics.labels_to_flows([truth], device=DEVICE)[0][2:], [(truth > 0) * 10.0 - 5]]
