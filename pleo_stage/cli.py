@@ -255,7 +255,7 @@ def case(
     model: Annotated[Path, Argument(help="A folder that train wrote.")],
     slides: Annotated[list[Path], Argument(help="One patient's slides, or a folder of them.")],
     out: Out,
-    zoom_mm2: Annotated[float | None, Option(help="Area in which to measure nuclei; 4 by default.")] = None,
+    zoom_mm2: Annotated[float | None, Option(help="Area in which to measure nuclei; 2.4 by default.")] = None,
     encoder: MovedEncoder = None,
     mpp: Mpp = None,
     recipe: Recipe = None,

@@ -172,7 +172,7 @@ class AttributeSettings(Section):
 
 
 class CaseSettings(Section):
-    zoom_mm2: Positive = 4.0
+    zoom_mm2: Positive = 2.4
     compare_from: int = Field(default=30, ge=15)
 
 
