@@ -17,9 +17,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/pleo-stage demo
 
+# One worker runs the demo and its tests, and the other runs the rest.
 test: lint exported
 	$(BIN)/nbdev_test
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check

@@ -10,6 +10,14 @@ from pleo_stage.threads import share_cores
 share_cores()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that need the demo go to one worker, so that it is run once."""
+    for item in items:
+        if "demo" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("demo"))
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of public data sets."""
