@@ -11,7 +11,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	$(BIN)/python -c "import numpy; from pleo_stage.projection import project; project(numpy.random.rand(50, 4), 'UMAP')"
+	$(BIN)/python -c "import numpy; from pleo_stage.core.projection import project; project(numpy.random.rand(50, 4), 'UMAP')"
 	touch $@
 
 demo: install

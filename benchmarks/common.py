@@ -16,7 +16,7 @@ import pandas as pd
 import tifffile
 import torch
 
-from pleo_stage.demo_tissue import Plan, make_scene, paint
+from pleo_stage.study.demo_tissue import Plan, make_scene, paint
 
 BIN = Path(sys.executable).parent
 # A child's peak memory starts from its parent's, so a bare interpreter starts each command.

@@ -20,24 +20,24 @@ from sklearn import metrics as sk
 from torch import nn
 
 from pleo_stage import commands
-from pleo_stage.batch import feeders, read_ahead
-from pleo_stage.cellpose_sam import cellpose_flows, cellpose_masks, contrast_limits, load_cellpose
-from pleo_stage.compute import autocast, fast_dtype, pick_device
-from pleo_stage.demo_tissue import Plan, make_scene, paint
-from pleo_stage.encoder_loading import build_timm
-from pleo_stage.encoder_lookup import find_encoder
-from pleo_stage.encoder_table import ENCODERS
-from pleo_stage.encoders import Encoder
-from pleo_stage.metrics import bootstrap
-from pleo_stage.mil import Fold, cross_validate, focal_loss, resampled_epoch, train_together
-from pleo_stage.patients import Patients
-from pleo_stage.segmentation_scores import panoptic_quality
-from pleo_stage.segmenters import find_segmenter
+from pleo_stage.core.metrics import bootstrap
+from pleo_stage.nets.devices import autocast, fast_dtype, pick_device
+from pleo_stage.nets.encoder_loading import build_timm
+from pleo_stage.nets.encoder_lookup import find_encoder
+from pleo_stage.nets.encoder_table import ENCODERS
+from pleo_stage.nets.encoders import Encoder
+from pleo_stage.nuclei.cellpose_sam import cellpose_flows, cellpose_masks, contrast_limits, load_cellpose
+from pleo_stage.nuclei.segmentation_scores import panoptic_quality
+from pleo_stage.nuclei.segmenters import find_segmenter
+from pleo_stage.nuclei.stitch import stitch_image
 from pleo_stage.settings import MilSettings, NucleiSettings, load_settings
-from pleo_stage.slides import Slide
-from pleo_stage.stain import normalise
-from pleo_stage.stitch import stitch_image
-from pleo_stage.tiling import overlapping_spans, tile_slide
+from pleo_stage.slides.batch import feeders, read_ahead
+from pleo_stage.slides.reading import Slide
+from pleo_stage.slides.stain import normalise
+from pleo_stage.slides.tiling import overlapping_spans, tile_slide
+from pleo_stage.stage.mil import Fold, cross_validate, focal_loss, resampled_epoch, train_together
+from pleo_stage.stage.patients import Patients
+from pleo_stage.study.demo_tissue import Plan, make_scene, paint
 
 DEVICE = pick_device()
 Rows = Iterator[tuple[str, float, float]]  # what, our seconds, the peer's seconds

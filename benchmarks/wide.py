@@ -16,10 +16,10 @@ import numpy as np
 import pandas as pd
 from common import BIN, linked, region, run, scratch, timed, write_bags, write_large_slide
 
-from pleo_stage.cohorts import pair_slides, read_cohort
-from pleo_stage.demo_tissue import Plan, make_scene, paint, write_slide
+from pleo_stage.clinical.cohorts import pair_slides, read_cohort
 from pleo_stage.files import remove, shipped
-from pleo_stage.study import CHAPTERS, Study
+from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
+from pleo_stage.study.folder import CHAPTERS, Study
 
 Rows = Iterator[tuple[str, tuple[float, float | None]]]  # what, (seconds, GB)
 cli = partial(run, BIN / "pleo-stage")
@@ -76,9 +76,9 @@ def stage(work: Path) -> Rows:
 
 def nuclei(work: Path) -> Rows:
     from pleo_stage import nuclei_command
-    from pleo_stage.segmentation import segment_slides
+    from pleo_stage.nuclei.segmentation import segment_slides
     from pleo_stage.settings import Settings
-    from pleo_stage.slides import find_slides
+    from pleo_stage.slides.reading import find_slides
 
     write_slide(slide := work / "region.svs", region(3000), 0.25)
     table, settings = nuclei_command.nuclei([slide], work / "warm").table("region"), Settings()

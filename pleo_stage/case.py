@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .features import read_places
-from .metrics import bootstrap, paired_permutation
-from .segmenters import COARSEST_MPP
+from .core.metrics import bootstrap, paired_permutation
+from .nuclei.segmenters import COARSEST_MPP
 from .settings import StudySettings
+from .stage.features import read_places
 
 # %% auto #0
 __all__ = ['attended_patches', 'zoom_patches', 'stacked', 'added_value']

@@ -13,18 +13,18 @@ import pandas as pd
 import shapely
 
 from .case import attended_patches, zoom_patches
-from .features import BagReader
+from .core.palette import ATTENTION_COLOURS, attention_band
 from .files import write_json
-from .labelling import label_slides
-from .mark_matching import match_slides
-from .nuclei_files import write_geojson
-from .palette import ATTENTION_COLOURS, attention_band
-from .pleomorphism import load_scale, score_nuclei
-from .predictions import p_columns, patient_digest, prediction_table
-from .segmentation import Segmentation, segment_slides
+from .nuclei.labelling import label_slides
+from .nuclei.mark_matching import match_slides
+from .nuclei.nuclei_files import write_geojson
+from .nuclei.pleomorphism import load_scale, score_nuclei
+from .nuclei.segmentation import Segmentation, segment_slides
 from .settings import Settings
-from .slides import Slide, SlideFile
-from .stage_model import StageModel
+from .slides.reading import Slide, SlideFile
+from .stage.features import BagReader
+from .stage.model import StageModel
+from .stage.predictions import p_columns, patient_digest, prediction_table
 
 # %% auto #0
 __all__ = ['CASE_VERSION', 'write_patches', 'zoom_in', 'analyse_case']

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from .case_analysis import analyse_case
-from .case_reports import Case, show_case
-from .cohorts import pair_slides
-from .extract import features_like
+from .clinical.cohorts import pair_slides
 from .files import InputError, some, write_json
-from .report import Report
-from .segmenters import find_segmenter
+from .nuclei.segmenters import find_segmenter
+from .reports.case import Case, show_case
+from .reports.page import Report
 from .settings import Settings
-from .slides import find_slides
-from .stage_model import StageModel
+from .slides.reading import find_slides
+from .stage.extract import features_like
+from .stage.model import StageModel
 
 # %% auto #0
 __all__ = ['patient_of', 'case']

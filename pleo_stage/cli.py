@@ -15,8 +15,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from .core.threads import share_cores
 from .files import InputError, counted, show_log
-from .threads import share_cores
 
 # %% ../nbs/lib/cli.ipynb #3cdea895
 app = typer.Typer(
@@ -68,7 +68,7 @@ def demo(
     "Run the whole study on generated data, into DIR/reports/index.html."
     overrides = _study(locals())
     from pleo_stage.runner import run_study
-    from pleo_stage.study import Study, write_study
+    from pleo_stage.study.folder import Study, write_study
 
     write_study(folder, "demo")
     if not all(cohort.generated for cohort in Study.open(folder).settings.cohorts.values()):
@@ -79,7 +79,7 @@ def demo(
 @app.command()
 def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     "Start a study of your own slides in DIR."
-    from pleo_stage.study import write_study
+    from pleo_stage.study.folder import write_study
 
     if (folder / "settings.ini").exists():
         raise InputError(
@@ -278,7 +278,7 @@ def public(
     only: Annotated[list[str] | None, Option(help="Only this part, such as segmentation. Repeat for more.")] = None,
 ) -> None:
     "Rebuild the results on public data: tables and plots, without tissue images."
-    from pleo_stage.public_results import rebuild
+    from pleo_stage.public.results import rebuild
 
     rebuild(data, out, only or [])
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from .cohorts import read_cohort
+from .clinical.cohorts import read_cohort
+from .core.tables import write_csv
 from .files import InputError, atomic, some
-from .predictions import read_predictions
 from .settings import Settings
-from .tables import write_csv
+from .stage.predictions import read_predictions
 
 # %% auto #0
 __all__ = ['DEFAULTS', 'features', 'cohort', 'train', 'predict', 'evaluate']
@@ -31,8 +31,8 @@ def features(
     slide_mpp: Mapping[str, float] | None = None,
 ) -> pd.DataFrame:
     "Write each slide's features to `out`, and return the status table."
-    from pleo_stage.extract import Extractor, extract_features
-    from pleo_stage.slides import find_slides
+    from pleo_stage.slides.reading import find_slides
+    from pleo_stage.stage.extract import Extractor, extract_features
 
     files = find_slides(slides, mpp, slide_mpp, out)
     return extract_features(files, out, Extractor.of(settings.features), settings.study)
@@ -64,7 +64,7 @@ def train(
     columns: Mapping[str, str] | None = None,
 ) -> pd.DataFrame:
     "Train and validate a model in the folder `out`, and return its headline metrics."
-    from pleo_stage.features import find_features
+    from pleo_stage.stage.features import find_features
 
     others = {path.name for path in out.iterdir()} if out.is_dir() else {out.name} if out.exists() else set()
     if others - (_MODEL_FILES if "model.json" in others else set()):
@@ -72,9 +72,9 @@ def train(
     patients, files = read_cohort(labels, columns, target=settings.mil.target), find_features([features])
     if not files:
         raise InputError(f"{features} holds no .h5, .pt or .npy files. Make them with `pleo-stage features`.")
-    from pleo_stage.report import Report
-    from pleo_stage.stage_reports import show_validation
-    from pleo_stage.stage_training import train_model
+    from pleo_stage.reports.page import Report
+    from pleo_stage.reports.stage import show_validation
+    from pleo_stage.stage.training import train_model
 
     with atomic(out.absolute()) as folder:
         train_model(files, patients, folder, settings.mil, settings.study, group)
@@ -95,10 +95,10 @@ def predict(
     columns: Mapping[str, str] | None = None,
 ) -> tuple[pd.DataFrame, bool]:
     "Write `predictions.csv` in `out`. Returns it, and whether every slide could be read."
-    from pleo_stage import stage_model
-    from pleo_stage.extract import features_like
-    from pleo_stage.features import find_features
-    from pleo_stage.slides import find_slides
+    from pleo_stage.slides.reading import find_slides
+    from pleo_stage.stage import model as stage_model
+    from pleo_stage.stage.extract import features_like
+    from pleo_stage.stage.features import find_features
 
     loaded = stage_model.StageModel.load(model)
     patients = read_cohort(labels, columns, target=loaded.settings.target) if labels else None
@@ -120,8 +120,8 @@ def evaluate(
     predictions: Path, out: Path, settings: Settings = DEFAULTS, thresholds: tuple[float, ...] | None = None
 ) -> pd.DataFrame:
     "Write `metrics.csv` and `report.html` in `out`, and return the metrics."
-    from pleo_stage.report import Report
-    from pleo_stage.stage_reports import show_scores
+    from pleo_stage.reports.page import Report
+    from pleo_stage.reports.stage import show_scores
 
     if thresholds is not None and (len(thresholds) != 3 or not all(0 <= t <= 1 for t in thresholds)):
         raise InputError(

@@ -19,8 +19,9 @@ from typing import Any
 import pleo_stage
 
 # %% auto #0
-__all__ = ['PACKAGE', 'SOURCES', 'InputError', 'show_log', 'some', 'counted', 'shipped', 'digest', 'content_digest', 'stamp',
-           'remove', 'atomic', 'sweep', 'check_version', 'write_json', 'read_json', 'find_files', 'by_id']
+__all__ = ['PACKAGE', 'SOURCES', 'InputError', 'show_log', 'some', 'counted', 'read_sources', 'shipped', 'digest',
+           'content_digest', 'stamp', 'remove', 'atomic', 'sweep', 'check_version', 'write_json', 'read_json',
+           'find_files', 'by_id']
 
 # %% ../nbs/lib/files.ipynb #342e5ed3
 class InputError(Exception):
@@ -46,7 +47,17 @@ def counted(number: int, noun: str) -> str:
 
 # %% ../nbs/lib/files.ipynb #cefabf45
 PACKAGE = Path(pleo_stage.__file__).parent
-SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in PACKAGE.glob("[a-z]*.py")}
+
+
+def read_sources() -> dict[str, str]:
+    "The text of each module of the library, by its dotted name, such as `slides.tiling`."
+    return {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path.read_text(encoding="utf-8")
+        for path in PACKAGE.rglob("[a-z]*.py")
+    }
+
+
+SOURCES = read_sources()
 
 
 def shipped(name: str) -> Path:

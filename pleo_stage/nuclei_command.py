@@ -8,21 +8,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from .classifiers import load_classifier
+from .core.status_tables import check_results_folder
 from .files import InputError, sweep
-from .label_reports import show_labels
-from .labelling import Labelling, label_slides
-from .mark_matching import match_slides
-from .marks import pair_marks
-from .nuclei_files import GEOJSON_START
-from .nuclei_reports import show_mark_account, show_status
-from .pleomorphism import load_scale
-from .pleomorphism_reports import show_pleomorphism
-from .report import Report
-from .segmentation import segment_slides
+from .nuclei.classifiers import load_classifier
+from .nuclei.labelling import Labelling, label_slides
+from .nuclei.mark_matching import match_slides
+from .nuclei.nuclei_files import GEOJSON_START
+from .nuclei.pleomorphism import load_scale
+from .nuclei.segmentation import segment_slides
+from .reports.labels import show_labels
+from .reports.nuclei import show_mark_account, show_status
+from .reports.page import Report
+from .reports.pleomorphism import show_pleomorphism
 from .settings import Settings
-from .slides import SlideFile, find_slides
-from .status_tables import check_results_folder
+from .slides.annotations import pair_marks
+from .slides.reading import SlideFile, find_slides
 
 # %% auto #0
 __all__ = ['nuclei']

@@ -17,9 +17,9 @@ from typing import Any
 from urllib.parse import quote
 
 from .files import InputError, counted, read_json, remove, shipped, write_json
-from .report import Page, without_folders
+from .reports.page import Page, without_folders
 from .settings import suggest
-from .study import CHAPTERS, Study
+from .study.folder import CHAPTERS, Study
 
 log = logging.getLogger("pleo_stage")
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from helpers import cli, tissue
 
-from pleo_stage.demo_tissue import write_slide
-from pleo_stage.threads import share_cores
+from pleo_stage.core.threads import share_cores
+from pleo_stage.study.demo_tissue import write_slide
 
 share_cores()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import tifffile
 
-from pleo_stage.demo_tissue import Plan, make_scene, paint
+from pleo_stage.study.demo_tissue import Plan, make_scene, paint
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

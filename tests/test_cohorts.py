@@ -3,11 +3,11 @@ import pandas as pd
 import pytest
 from helpers import cli, read_text_table
 
-from pleo_stage.cohorts import pair_slides, read_cohort
+from pleo_stage.clinical.cohorts import pair_slides, read_cohort
+from pleo_stage.clinical.staging import parse_stage, stage_from_tnm
+from pleo_stage.core.tables import read_table
 from pleo_stage.files import InputError
-from pleo_stage.patch_sets import split_by_patient
-from pleo_stage.staging import parse_stage, stage_from_tnm
-from pleo_stage.tables import read_table
+from pleo_stage.stage.patch_sets import split_by_patient
 
 CLEAN = "patient_id,age,stage\n007,61.5,Stage IIA\n7,48,I\n1e3,70,IIIC\nŽ-4,55,IV\n"
 EXPECTED = {"007": "II", "7": "I", "1e3": "III", "Ž-4": ""}

@@ -10,12 +10,12 @@ import torchvision
 import transformers
 from helpers import tissue
 
-from pleo_stage.bracs_ft import PatchClassifier
-from pleo_stage.encoder_lookup import find_encoder
-from pleo_stage.encoder_table import ENCODERS
-from pleo_stage.encoders import Encoder, save_encoder
 from pleo_stage.files import InputError
+from pleo_stage.nets.encoder_lookup import find_encoder
+from pleo_stage.nets.encoder_table import ENCODERS
+from pleo_stage.nets.encoders import Encoder, save_encoder
 from pleo_stage.settings import FinetuneSettings
+from pleo_stage.stage.bracs_ft import PatchClassifier
 
 PATCHES = np.stack([tissue(224, seed=seed) for seed in range(2)])
 SWIGLU = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU, "mlp_ratio": 5.33334}
@@ -85,7 +85,7 @@ def test_input_statistics(monkeypatch, name, grey):
         seen.append(pixel_values if x is None else x)
         return SimpleNamespace(last_hidden_state=torch.zeros(1, 1, 1))
 
-    monkeypatch.setattr("pleo_stage.encoders.load_network", lambda _: network)
+    monkeypatch.setattr("pleo_stage.nets.encoders.load_network", lambda _: network)
     Encoder(ENCODERS[name])(torch.full((1, 3, 4, 4), 128, dtype=torch.uint8))
     assert seen[0][0, 0].mean() == pytest.approx(grey, abs=1e-4)
 

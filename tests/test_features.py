@@ -13,10 +13,10 @@ import torch
 from helpers import BIN, cli, read_text_table, tissue, write_tiff
 
 from pleo_stage import commands
-from pleo_stage.demo_tissue import write_slide
-from pleo_stage.features import BagReader, read_features
 from pleo_stage.files import InputError
 from pleo_stage.settings import load_settings
+from pleo_stage.stage.features import BagReader, read_features
+from pleo_stage.study.demo_tissue import write_slide
 
 
 def extract(slides, out, **features):

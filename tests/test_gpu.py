@@ -9,21 +9,23 @@ import torch
 from helpers import tissue
 from pretend_gpu import pretend_gpu
 
-from pleo_stage import batch, commands, extract, mil
-from pleo_stage.attributes import load_backbone, train_task
-from pleo_stage.bracs_ft import finetune
-from pleo_stage.compact import read_compact
-from pleo_stage.compact_training import train_compact
-from pleo_stage.demo_tissue import Plan, make_scene, paint, write_slide
-from pleo_stage.encoder_lookup import find_encoder
-from pleo_stage.encoders import Encoder
-from pleo_stage.features import read_features
+from pleo_stage import commands
 from pleo_stage.files import shipped
+from pleo_stage.nets.encoder_lookup import find_encoder
+from pleo_stage.nets.encoders import Encoder
+from pleo_stage.nuclei.attributes import load_backbone, train_task
+from pleo_stage.nuclei.compact import read_compact
+from pleo_stage.nuclei.compact_training import train_compact
+from pleo_stage.nuclei.segmentation_scores import paired_dots
+from pleo_stage.nuclei.training_sets import Example
 from pleo_stage.nuclei_command import nuclei
-from pleo_stage.patients import Patients
-from pleo_stage.public import Example
-from pleo_stage.segmentation_scores import paired_dots
 from pleo_stage.settings import AttributeSettings, FinetuneSettings, MilSettings, StudySettings, load_settings
+from pleo_stage.slides import batch
+from pleo_stage.stage import extract, mil
+from pleo_stage.stage.bracs_ft import finetune
+from pleo_stage.stage.features import read_features
+from pleo_stage.stage.patients import Patients
+from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
 
 CPU, GPU = StudySettings(device="cpu"), StudySettings(device="cuda")
 pytestmark = pytest.mark.filterwarnings("ignore:CUDA initialization")

@@ -7,12 +7,12 @@ import shapely
 from helpers import write_bounded, write_qupath, write_tiff
 
 from pleo_stage.files import InputError
-from pleo_stage.label_maps import blobs_of, outlines
-from pleo_stage.marks import ellipse, pair_marks, read_marks
-from pleo_stage.match import rule_accuracy
-from pleo_stage.nuclei_files import write_geojson
-from pleo_stage.public import read_masks
-from pleo_stage.slides import Slide, SlideFile
+from pleo_stage.nuclei.label_maps import blobs_of, outlines
+from pleo_stage.nuclei.match import rule_accuracy
+from pleo_stage.nuclei.nuclei_files import write_geojson
+from pleo_stage.nuclei.training_sets import read_masks
+from pleo_stage.slides.annotations import ellipse, pair_marks, read_marks
+from pleo_stage.slides.reading import Slide, SlideFile
 
 BLANK = np.full((200, 400, 3), 240, np.uint8)
 SQUARE = shapely.box(10, 20, 30, 40)

@@ -11,21 +11,21 @@ from helpers import cli, read_text_table, write_bounded, write_qupath, write_tif
 from PIL import Image
 from scipy.spatial import KDTree
 
-from pleo_stage import segmentation
-from pleo_stage.compact import CompactNet
-from pleo_stage.demo_tissue import Plan, make_scene, paint, write_slide
 from pleo_stage.files import InputError
-from pleo_stage.marks import ellipse
+from pleo_stage.nets.weights import save_weights
+from pleo_stage.nuclei import segmentation
+from pleo_stage.nuclei.compact import CompactNet
+from pleo_stage.nuclei.nuclei_files import read_nuclei
+from pleo_stage.nuclei.segmentation import segment_slides
+from pleo_stage.nuclei.segmentation_scores import paired_dots, panoptic_quality
+from pleo_stage.nuclei.segmenters import find_segmenter, load_segmenter
+from pleo_stage.nuclei.stitch import stitch_image
+from pleo_stage.nuclei.training_sets import read_m2c, read_masks
 from pleo_stage.nuclei_command import nuclei
-from pleo_stage.nuclei_files import read_nuclei
-from pleo_stage.public import read_m2c, read_masks
-from pleo_stage.segmentation import segment_slides
-from pleo_stage.segmentation_scores import paired_dots, panoptic_quality
-from pleo_stage.segmenters import find_segmenter, load_segmenter
 from pleo_stage.settings import NucleiSettings, StudySettings, load_settings
-from pleo_stage.slides import find_slides
-from pleo_stage.stitch import stitch_image
-from pleo_stage.weights import save_weights
+from pleo_stage.slides.annotations import ellipse
+from pleo_stage.slides.reading import find_slides
+from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
 
 RNG = np.random.default_rng(0)
 SCENE = make_scene(RNG, Plan((240, 240), nest_um=70, lymphocytes=0.15))

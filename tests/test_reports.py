@@ -4,9 +4,9 @@ import pytest
 from helpers import tissue, write_qupath
 from playwright.sync_api import sync_playwright
 
-from pleo_stage.demo_tissue import write_slide
-from pleo_stage.marks import ellipse
 from pleo_stage.nuclei_command import nuclei
+from pleo_stage.slides.annotations import ellipse
+from pleo_stage.study.demo_tissue import write_slide
 
 PLOT = "Bokeh.index.roots.find(view => view.model.type === 'Figure')"
 

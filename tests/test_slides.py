@@ -4,10 +4,10 @@ import tifffile
 from helpers import tissue, write_bounded, write_tiff
 from PIL import Image
 
-from pleo_stage.demo_tissue import write_slide
 from pleo_stage.files import InputError
-from pleo_stage.slides import Slide, SlideFile, find_slides
-from pleo_stage.tiling import tile_slide
+from pleo_stage.slides.reading import Slide, SlideFile, find_slides
+from pleo_stage.slides.tiling import tile_slide
+from pleo_stage.study.demo_tissue import write_slide
 
 PINK = np.full((512, 512, 3), (220, 150, 200), np.uint8)
 

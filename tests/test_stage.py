@@ -9,12 +9,13 @@ import torch
 from helpers import cli, read_text_table, tissue
 from sklearn import metrics as sk
 
-from pleo_stage import bracs_ft, commands
-from pleo_stage.demo_tissue import write_slide
-from pleo_stage.encoder_lookup import find_encoder
+from pleo_stage import commands
+from pleo_stage.core.metrics import METRICS, all_metrics, stratified_counts
 from pleo_stage.files import InputError, read_json, write_json
-from pleo_stage.metrics import METRICS, all_metrics, stratified_counts
+from pleo_stage.nets.encoder_lookup import find_encoder
 from pleo_stage.settings import FinetuneSettings, StudySettings, load_settings
+from pleo_stage.stage import bracs_ft
+from pleo_stage.study.demo_tissue import write_slide
 
 
 def quick(recipe="default", **mil):

@@ -4,9 +4,9 @@ import pytest
 import shapely
 from skimage.measure import label
 
-from pleo_stage.label_maps import Blob, outlines, paint_blobs, rasterise
-from pleo_stage.segmentation_scores import panoptic_quality
-from pleo_stage.stitch import Stitcher, stitch_image
+from pleo_stage.nuclei.label_maps import Blob, outlines, paint_blobs, rasterise
+from pleo_stage.nuclei.segmentation_scores import panoptic_quality
+from pleo_stage.nuclei.stitch import Stitcher, stitch_image
 
 
 def random_map(rng, width, height):

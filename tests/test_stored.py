@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 
 from pleo_stage import commands
-from pleo_stage.classifiers import load_classifier
-from pleo_stage.encoder_lookup import find_encoder
-from pleo_stage.encoders import Encoder
-from pleo_stage.features import read_features
-from pleo_stage.nuclei_files import read_nuclei
-from pleo_stage.pleomorphism import load_scale
+from pleo_stage.nets.encoder_lookup import find_encoder
+from pleo_stage.nets.encoders import Encoder
+from pleo_stage.nuclei.classifiers import load_classifier
+from pleo_stage.nuclei.nuclei_files import read_nuclei
+from pleo_stage.nuclei.pleomorphism import load_scale
 from pleo_stage.settings import load_settings
+from pleo_stage.stage.features import read_features
 
 STORED = Path(__file__).parent / "stored/1"
 

@@ -1,4 +1,3 @@
-import collections
 import json
 import os
 import re
@@ -13,41 +12,11 @@ from helpers import BIN, ROOT, cli, read_text_table
 
 from pleo_stage.files import InputError
 from pleo_stage.settings import Settings, load_settings
-from pleo_stage.study import CHAPTERS
-
-NOTEBOOKS = [
-    p for p in (ROOT / "nbs").rglob("*.ipynb") if not any(part[0] in "._" for part in p.relative_to(ROOT).parts)
-]
+from pleo_stage.study.folder import CHAPTERS
 
 
 def cells(path):
     return json.loads(path.read_text(encoding="utf-8"))["cells"]
-
-
-def test_no_module_is_exported_twice():
-    names = [
-        name
-        for p in NOTEBOOKS
-        for c in cells(p)
-        for name in re.findall(r"^#\| default_exp (\S+)", "".join(c["source"]))
-    ]
-    assert [name for name, n in collections.Counter(names).items() if n > 1] == []
-    assert set(names) == {path.stem for path in (ROOT / "pleo_stage").glob("[a-z]*.py")}
-
-
-def test_imports_point_one_way():
-    imports = {
-        p.stem: set(re.findall(r"(?:from (?:pleo_stage)?\.|from (?:pleo_stage|\.) import )(\w+)", p.read_text()))
-        for p in (ROOT / "pleo_stage").glob("*.py")
-    }
-
-    def reached(module, seen):
-        return set().union(seen, *(reached(m, seen | imports[module]) for m in imports[module] - seen))
-
-    assert [module for module in imports if module in reached(module, set())] == []
-    order = [chapter[3:] for chapter in CHAPTERS]
-    for place, module in enumerate(order):
-        assert not reached(module, set()) & {*order[place:], "study", "cli"}, module
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from helpers import tissue, write_tiff
 from PIL import Image
 
 from pleo_stage.files import read_json
-from pleo_stage.slides import Slide
-from pleo_stage.stain import BRACS, apply_stain, fit_stain, load_reference, normalise
-from pleo_stage.tiling import Kind, grid_patches, sort_pixels, tile_slide
+from pleo_stage.slides.reading import Slide
+from pleo_stage.slides.stain import BRACS, apply_stain, fit_stain, load_reference, normalise
+from pleo_stage.slides.tiling import Kind, grid_patches, sort_pixels, tile_slide
 
 SIDE = 1344
 Y, X = np.mgrid[:SIDE, :SIDE]
