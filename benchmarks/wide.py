@@ -138,7 +138,7 @@ def case(work: Path) -> Rows:
 
 def replicate(demo: Path, study: Path, copies: int) -> None:
     """The demo's study with each patient `copies` times over, under new names. It serves for timing only."""
-    source, sections = Study.open(demo), [(demo / "settings.ini").read_text().partition("[cohort:")[0]]
+    source, sections = Study(demo), [(demo / "settings.ini").read_text().partition("[cohort:")[0]]
     for name in ("semmelweis", "ng", "bracs", "lfuk"):
         given, files, folder = source.settings.cohorts[name], source.slides(name), study / name
         drawn, keys = given.marks or given.annotations, {"slides": name}

@@ -71,7 +71,7 @@ def demo(
     from pleo_stage.study.folder import Study, write_study
 
     write_study(folder, "demo")
-    if not all(cohort.generated for cohort in Study.open(folder).settings.cohorts.values()):
+    if not all(cohort.generated for cohort in Study(folder).settings.cohorts.values()):
         raise InputError(f"{folder / 'settings.ini'} belongs to a real study. Give the demo a folder of its own.")
     raise typer.Exit(not run_study(folder, **overrides))
 

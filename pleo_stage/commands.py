@@ -11,8 +11,9 @@ from pathlib import Path
 import pandas as pd
 
 from .clinical.cohorts import read_cohort
+from .core.outputs import replacing
 from .core.tables import write_csv
-from .files import InputError, atomic, some
+from .files import InputError, some
 from .settings import Settings
 from .stage.predictions import read_predictions
 
@@ -76,7 +77,7 @@ def train(
     from pleo_stage.reports.stage import show_validation
     from pleo_stage.stage.training import train_model
 
-    with atomic(out.absolute()) as folder:
+    with replacing(out, "train") as folder:
         train_model(files, patients, folder, settings.mil, settings.study, group)
         report = Report(folder / "report.html", "Stage model")
         write_csv(metrics := show_validation(report, folder, settings.study), folder / "metrics.csv")

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,9 +20,9 @@ from typing import Any
 import pleo_stage
 
 # %% auto #0
-__all__ = ['PACKAGE', 'SOURCES', 'InputError', 'show_log', 'some', 'counted', 'read_sources', 'shipped', 'digest',
-           'content_digest', 'stamp', 'remove', 'atomic', 'sweep', 'check_version', 'write_json', 'read_json',
-           'find_files', 'by_id']
+__all__ = ['PACKAGE', 'SOURCES', 'PathLike', 'InputError', 'show_log', 'some', 'counted', 'read_sources', 'shipped', 'digest',
+           'content_digest', 'stamp', 'fingerprint', 'remove', 'atomic', 'sweep', 'check_version', 'write_json',
+           'read_json', 'as_path', 'as_paths', 'is_our_page', 'find_files', 'by_id']
 
 # %% ../nbs/lib/files.ipynb #342e5ed3
 class InputError(Exception):
@@ -29,9 +30,11 @@ class InputError(Exception):
 
 
 def show_log() -> None:
-    "Print what the library is doing, and why, on standard error."
+    "Print what the library is doing, and why: on standard error, or in a notebook as ordinary output."
+    in_notebook = "ipykernel" in sys.modules
     log = logging.getLogger("pleo_stage")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.handlers = [logging.StreamHandler(sys.stdout if in_notebook else sys.stderr)]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 
@@ -76,10 +79,37 @@ def content_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
+def _files_in(paths: Iterable[Path]) -> list[Path]:
+    "The files among `paths` and inside them, less hidden ones."
+    files = []
+    for path in paths:
+        inside = sorted(path.rglob("*")) if path.is_dir() else []
+        files += [path, *(file for file in inside if not any(part[0] == "." for part in file.relative_to(path).parts))]
+    return [file for file in files if file.is_file()]
+
+
 def stamp(paths: Iterable[Path]) -> str:
     "A digest of the names, sizes and change times of files, and of the files inside folders."
-    files = [file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
-    return digest([(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files if file.is_file()])
+    return digest([(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in _files_in(paths)])
+
+
+_SAMPLES = 256
+_SAMPLE_BYTES = 32_768
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
+    "A digest of the content of files, whatever their names and times. A file over 8 MB is sampled."
+    parts = []
+    for path in _files_in(paths):
+        size = path.stat().st_size
+        step = max(_SAMPLE_BYTES, size // _SAMPLES)
+        hasher = hashlib.sha256(str(size).encode())
+        with path.open("rb") as file:
+            for start in [*range(0, size, step), max(0, size - _SAMPLE_BYTES)]:
+                file.seek(start)
+                hasher.update(file.read(_SAMPLE_BYTES))
+        parts.append(hasher.hexdigest())
+    return digest(sorted(parts))
 
 # %% ../nbs/lib/files.ipynb #969ab11a
 def remove(path: Path) -> None:
@@ -89,13 +119,11 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    "A scratch path that becomes the file or folder `path` if the block succeeds."
+    "A scratch path that becomes the file `path` if the block succeeds."
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{digest(path.name)}.{uuid.uuid4().hex[:12]}.partial")
     try:
         yield scratch
-        if scratch.is_dir() and path.is_dir():
-            remove(path)
         scratch.replace(path)
     finally:
         remove(scratch)
@@ -131,17 +159,59 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} cannot be read as JSON ({error}). Write or export it again.") from error
 
 # %% ../nbs/lib/files.ipynb #d4a616bd
-def find_files(inputs: Iterable[Path | str], suffixes: Iterable[str], out: Path | None = None) -> list[Path]:
-    "The files given, and those with one of `suffixes` in and below the folders given. The search does not enter `out`."
-    wanted, found, results = tuple(suffixes), [], out and out.resolve()
-    for path in map(Path, inputs):
+PathLike = str | os.PathLike[str]
+
+
+def as_path(given: PathLike) -> Path:
+    "A path that the user gave, perhaps as text."
+    return Path(given).expanduser()
+
+
+def as_paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
+    "The paths that the user gave: one, or a list."
+    return [as_path(given)] if isinstance(given, str | os.PathLike) else [as_path(path) for path in given]
+
+
+def is_our_page(path: Path) -> bool:
+    "Whether `path` is a report that pleo_stage wrote."
+    if path.suffix != ".html" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(1024)
+        file.seek(max(0, path.stat().st_size - 4096))
+        return b'<meta name="generator" content="pleo_stage' in head or b"pleo_stage = 0.1.0;" in file.read()
+
+
+def find_files(
+    inputs: PathLike | Iterable[PathLike],
+    suffixes: Iterable[str],  # ("",) for every file
+    out: Path | None = None,
+) -> list[Path]:
+    "The files given, and those with one of `suffixes` in and below the folders given, but not in `out` or our reports."
+    wanted = tuple(suffixes)
+    entered = {out.resolve()} if out else set()
+
+    def worth_entering(folder: Path) -> bool:
+        if folder.name.startswith(".") or folder.resolve() in entered:  # a link may lead in a circle
+            return False
+        entered.add(folder.resolve())
+        return not is_our_page(folder.with_name(f"{folder.name}.html"))
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be searched ({error.strerror}). Allow reading it, or leave it out.")
+
+    found = []
+    for path in as_paths(inputs):
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
         if not path.is_dir():
             found.append(path)
-        for parent, folders, names in os.walk(path, followlinks=True):
-            folders[:] = sorted(n for n in folders if not n.startswith(".") and Path(parent, n).resolve() != results)
-            found += [Path(parent, n) for n in sorted(names) if n.lower().endswith(wanted) and not n.startswith(".")]
+            continue
+        entered.add(path.resolve())
+        for parent, folders, names in os.walk(path, onerror=refuse, followlinks=True):
+            folders[:] = [name for name in sorted(folders) if worth_entering(Path(parent, name))]
+            visible = [name for name in sorted(names) if not name.startswith(".")]
+            found += [Path(parent, name) for name in visible if name.lower().endswith(wanted)]
     return list({os.path.abspath(path): path for path in found}.values())  # noqa: PTH100 (links keep their names)
 
 

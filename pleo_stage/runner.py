@@ -133,7 +133,7 @@ def run_study(
     folder: Path | None = None, notebooks: Iterable[str] = (), cohort: str | None = None, **overrides: Any
 ) -> bool:
     "Run chapters and write the front page. Returns whether they all succeeded."
-    study, errors = Study.open(folder, **overrides), []
+    study, errors = Study(folder, **overrides), []
     for chapter, name in plan_runs(study, notebooks, cohort):
         log.info(f"{chapter} on {name}")
         started = time.monotonic()

@@ -8,13 +8,13 @@ from __future__ import annotations
 import configparser
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from .files import InputError, check_version
+from .files import InputError, PathLike, as_path, check_version
 
 # %% auto #0
 __all__ = ['SETTINGS_VERSION', 'Names', 'Numbers', 'Share', 'Count', 'Positive', 'Candidate', 'PAPER', 'Section', 'StudySettings',
@@ -266,26 +266,46 @@ def _resolve(sections: dict[str, dict[str, Any]], folder: Path) -> None:
             values["candidates"] = [f"{how} {_located(name.strip(), folder)}" for how, _, name in pairs]
 
 # %% ../nbs/lib/settings.ipynb #3695b2a1
-def load_settings(path: Path | None = None, **overrides: dict[str, Any]) -> Settings:
+_SECTIONS = {name: field.annotation for name, field in Settings.model_fields.items() if name != "cohorts"}
+_COHORT = re.compile(r"cohort[: ]\s*(\w[\w.-]*)")
+
+
+def _given(section: str, values: Any) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise InputError(f"Settings are overridden by section, as in mil={{'epochs': 30}}. '{section}' is {values!r}.")
+    return {key: str(value) if isinstance(value, Path) else value for key, value in values.items() if value is not None}
+
+
+def load_settings(path: PathLike | None = None, **overrides: dict[str, Any]) -> Settings:
     "The recipe's values, then those in the file at `path`, then `overrides` by section (`None` overrides nothing)."
-    sections, source = (_read_ini(path), str(path)) if path else ({}, "Settings")
-    _resolve(sections, path.absolute().parent if path else Path())
-    for name, values in overrides.items():
-        sections.setdefault(name, {}).update({key: value for key, value in values.items() if value is not None})
-    if (version := str(sections.get("study", {}).get("format_version", "1"))).isdigit():
+    file = as_path(path) if path else None
+    source = str(file or "Settings")
+    stated = _read_ini(file) if file else {}
+    given = {name: _given(name, values) for name, values in overrides.items()}
+    _resolve(stated, file.absolute().parent if file else Path())
+    _resolve(
+        {name: values for name, values in given.items() if _COHORT.fullmatch(name)},
+        file.absolute().parent if file else Path(),
+    )
+    study = stated.get("study", {}) | given.get("study", {})
+    if (version := str(study.get("format_version", "1"))).isdigit():
         check_version(Path(source), int(version), SETTINGS_VERSION)
-    recipe = PAPER if sections.get("study", {}).get("recipe") == "paper" else {}
-    models = {name: field.annotation for name, field in Settings.model_fields.items() if name != "cohorts"}
+    recipe = PAPER if study.get("recipe") == "paper" else {}
+
     checked: dict[str, Any] = {"cohorts": {}}
-    for name, values in (dict.fromkeys(models, {}) | sections).items():
-        where = f"{source} [{name}]"
-        if match := re.fullmatch(r"cohort[: ]\s*(\w[\w.-]*)", name):
-            checked["cohorts"][match[1]] = _section(CohortSettings, values, where)
-        elif name in models:
-            checked[name] = _section(models[name], recipe.get(name, {}) | values, where)
-        else:
-            hint = suggest(name, models) if not name.startswith("cohort") else ""
+    for name in [*_SECTIONS, *stated, *given]:
+        where = f"{source} [{name}]" if name in stated or name not in given else f"The override of [{name}]"
+        cohort = _COHORT.fullmatch(name)
+        if not cohort and name not in _SECTIONS:
+            hint = "" if name.startswith("cohort") else suggest(name, _SECTIONS)
             raise InputError(
                 f"{where} is not a section. {hint} A cohort is [cohort:NAME], in letters, digits, _ . or -."
             )
+        model = CohortSettings if cohort else _SECTIONS[name]
+        section = _section(model, recipe.get(name, {}) | stated.get(name, {}), where)
+        section = changed(section, given.get(name, {}), f"The override of [{name}]")
+        if cohort:
+            checked["cohorts"][cohort[1]] = section
+        else:
+            checked[name] = section
     return Settings(**checked)

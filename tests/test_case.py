@@ -68,6 +68,6 @@ def test_pleomorphism_adds_only_where_it_was_planted(tmp_path, planted):
     settings = "[study]\nresamples = 500\n[features]\nencoder = resnet18\npatch_px = 32\n"
     settings += "[mil]\nepochs = 2\n[case]\nzoom_mm2 = 0.02"
     (tmp_path / "settings.ini").write_text(settings + "\n[cohort:c]\nslides = .\nclinical = l.csv")
-    attended = added_value_step(Study.open(tmp_path), "c").iloc[2]
+    attended = added_value_step(Study(tmp_path), "c").iloc[2]
     assert (attended["gain over stage model"] > 0.15 and attended["p against stage model"] < 0.01) == planted
     assert planted or attended["p against stage model"] > 0.05

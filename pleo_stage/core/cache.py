@@ -14,14 +14,13 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from ..files import SOURCES, InputError, atomic, digest, read_json, read_sources, shipped, sweep, write_json
+from .outputs import Outputs, holding, replacing
+from ..files import SOURCES, InputError, digest, read_json, read_sources, shipped, write_json
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'definitions', 'imports_of', 'code_digest', 'check_exported', 'cached', 'step_key']
+__all__ = ['log', 'definitions', 'imports_of', 'code_digest', 'check_exported', 'cached', 'retry_next_time', 'step_key']
 
 # %% ../../nbs/lib/core/cache.ipynb #65eb3429
 class _WithoutDocs(ast.NodeTransformer):
@@ -102,25 +101,40 @@ def check_exported(chapter: str, cells_run: Iterable[str] = ()) -> None:
         )
 
 # %% ../../nbs/lib/core/cache.ipynb #dc488318
+_KEY = ".key.json"
+_RETRY = ".retry"
+
+
+def _why_outdated(outputs: Outputs, key: dict[str, str]) -> str:
+    "Why a step must be computed, or an empty string."
+    if not (outputs.folder / _KEY).exists():
+        return "first run"
+    old = read_json(outputs.folder / _KEY)
+    if changed := [name for name in key if old.get(name) != key[name]]:
+        return f"changed: {', '.join(changed)}"
+    if (outputs.folder / _RETRY).exists():
+        return "a slide failed last time"
+    whole = all(entry.content and (outputs.folder / name).exists() for name, entry in outputs.entries.items())
+    return "" if whole else "some of its files are missing"
+
+
 def cached(folder: Path, build: Callable[[Path], object], **depends_on: Any) -> Path:
     "`folder`, filled by `build` unless it was made by the same code from the same `depends_on`."
     key = {name: digest(value) for name, value in depends_on.items()} | {"code": code_digest(build)}
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
-        old = read_json(folder / ".key.json") if (folder / ".key.json").exists() else None
-        if old is None and folder.is_dir() and any(folder.iterdir()):
-            raise InputError(f"{folder} holds files that this study did not make. Move them elsewhere and run again.")
-        if old != key:
-            why = "first run" if old is None else "changed: " + ", ".join(n for n in key if old.get(n) != key[n])
+    with holding(folder, "step") as outputs:
+        if why := _why_outdated(outputs, key):
             log.info(f"Computing {folder.parent.name}/{folder.name} ({why})")
-            sweep(folder.parent, [folder.name])
-            with atomic(folder) as scratch:
-                scratch.mkdir()
+            with replacing(folder, "step") as scratch:
                 build(scratch)
-                write_json(scratch / ".key.json", key)
+                write_json(scratch / _KEY, key)
     return folder
+
+
+def retry_next_time(out: Path) -> None:
+    "Called by a step in which a slide failed. The failure may pass, so the step is not kept as finished."
+    (out / _RETRY).touch()
 
 
 def step_key(folder: Path) -> str:
     "A digest of all that the step in `folder` was made from, for the steps after it."
-    return digest(read_json(folder / ".key.json"))
+    return digest(read_json(folder / _KEY), (folder / _RETRY).exists())

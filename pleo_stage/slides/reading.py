@@ -39,11 +39,18 @@ class SlideFile:
     path: Path
     mpp: float | None = None
 
+    def parts(self) -> list[Path]:
+        "The files and folders that the slide is made of."
+        suffix = self.path.suffix.lower()
+        if suffix == ".mrxs":
+            return [self.path, self.path.with_suffix("")]
+        if suffix == ".dcm":
+            return sorted({self.path, *self.path.parent.glob("*.[dD][cC][mM]")})
+        return [self.path]
+
     def stamp(self) -> str:
         "A digest that changes when the slide's files or its given scale do."
-        suffix = self.path.suffix.lower()
-        others = {".mrxs": [self.path.with_suffix("")], ".dcm": self.path.parent.glob("*.[dD][cC][mM]")}.get(suffix, [])
-        return f"{stamp([self.path, *sorted(others)])} {self.mpp}"  # type: ignore[call-overload]
+        return f"{stamp(self.parts())} {self.mpp}"
 
 # %% ../../nbs/lib/slides/reading.ipynb #4c99b5d0
 def _dicom_slides(paths: list[Path]) -> list[tuple[str, Path]]:

@@ -6,24 +6,22 @@
 from __future__ import annotations
 
 import shutil
-import sys
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.cache import cached, check_exported
-from ..files import InputError, remove, shipped, show_log, some
-from ..reports.page import Report
+import pandas as pd
+
+from ..core.cache import cached
+from ..files import InputError, PathLike, as_path, shipped, some
 from ..settings import CohortSettings, Settings, load_settings
 from ..slides.reading import SlideFile, find_slides
 
 # %% auto #0
-__all__ = ['CHAPTERS', 'Chapter', 'Study', 'write_study', 'open_chapter']
+__all__ = ['CHAPTERS', 'About', 'Study', 'write_study']
 
 # %% ../../nbs/lib/study/folder.ipynb #b67e200a
-class Chapter(NamedTuple):
+class About(NamedTuple):
     title: str
     needs: str
     fits: Callable[[CohortSettings], object]
@@ -43,38 +41,65 @@ def _staged(cohort: CohortSettings) -> object:
 
 _MARKS, _STAGES = "slides at 20x or finer, and marks", "a clinical table of stages, and slides or features"
 CHAPTERS = {
-    "00_tiling": Chapter("Tissue and patches", "slides", lambda c: c.slides),
-    "01_stitch": Chapter("Nuclei", "slides at 20x or finer", _fine),
-    "02_match": Chapter("Marks and their nuclei", _MARKS, _marked),
-    "03_siamese": Chapter("A class for every nucleus", _MARKS, _marked),
-    "04_bracs_ft": Chapter(
+    "00_tiling": About("Tissue and patches", "slides", lambda c: c.slides),
+    "01_stitch": About("Nuclei", "slides at 20x or finer", _fine),
+    "02_match": About("Marks and their nuclei", _MARKS, _marked),
+    "03_siamese": About("A class for every nucleus", _MARKS, _marked),
+    "04_bracs_ft": About(
         "Fine-tuning the encoder", "patches, or slides with annotations and a clinical table of their patients",
         lambda c: c.patches or (c.slides and c.annotations and c.clinical),
     ),
-    "05_mil": Chapter("Stage model", _STAGES, _staged),
-    "06_external": Chapter("External validation", _STAGES, _staged),
-    "07_attributes": Chapter("Attributes", _MARKS, _marked),
-    "08_pleomorphism": Chapter("Pleomorphism", "slides at 20x or finer", _fine),
-    "09_case": Chapter(
+    "05_mil": About("Stage model", _STAGES, _staged),
+    "06_external": About("External validation", _STAGES, _staged),
+    "07_attributes": About("Attributes", _MARKS, _marked),
+    "08_pleomorphism": About("Pleomorphism", "slides at 20x or finer", _fine),
+    "09_case": About(
         "One case", "a clinical table of stages, and slides at 20x or finer",
         lambda c: _staged(c) and not c.features and c.generated in ("", "semmelweis"),
     ),
 }  # fmt: skip
 
 # %% ../../nbs/lib/study/folder.ipynb #1492b157
-@dataclass
 class Study:
-    folder: Path
-    settings: Settings
+    "A folder with a `settings.ini`: by default the nearest one upward. `overrides` replace settings, by section."
 
-    @classmethod
-    def open(cls, folder: Path | str | None = None, **overrides: Any) -> Study:
-        "The study in `folder`, or the nearest one upward. `overrides` replace values under [study]."
-        places = [Path.cwd(), *Path.cwd().parents] if folder is None else [Path(str(folder)).absolute()]
+    def __init__(self, folder: PathLike | None = None, **overrides: Any) -> None:
+        places = [Path.cwd(), *Path.cwd().parents] if folder is None else [as_path(str(folder)).absolute()]
         found = next((place for place in places if (place / "settings.ini").is_file()), None)
         if found is None:
             raise InputError(f"There is no settings.ini in {places[0]}. Make a study with `pleo-stage init DIR`.")
-        return cls(found, load_settings(found / "settings.ini", study=overrides))
+        self.folder = found
+        # A value that names no section, such as seed=3, belongs under [study].
+        sections = {name: dict(values) for name, values in overrides.items() if isinstance(values, Mapping)}
+        loose = {key: value for key, value in overrides.items() if key not in sections}
+        self._overrides = sections | {"study": sections.get("study", {}) | loose}
+        self.settings = self._read_settings()
+
+    def _read_settings(self) -> Settings:
+        return load_settings(self.folder / "settings.ini", **self._overrides)
+
+    def is_outdated(self) -> bool:
+        "Whether `settings.ini` now says something else than when it was read."
+        return self._read_settings() != self.settings
+
+    def cohorts(self) -> pd.DataFrame:
+        "A row for each cohort, with what it has and the chapters that it fits."
+        rows = [
+            {
+                "cohort": name,
+                "has": ", ".join(key for key, value in cohort if isinstance(value, Path)),
+                "generated data": bool(cohort.generated),
+                "chapters": ", ".join(chapter[:2] for chapter in CHAPTERS if name in self.fitting(chapter)),
+            }
+            for name, cohort in self.settings.cohorts.items()
+        ]
+        return pd.DataFrame(rows)
+
+    def __repr__(self) -> str:
+        return f"The study in '{self.folder.name}', with the cohorts: {some(self.settings.cohorts, 20) or 'none'}"
+
+    def _repr_html_(self) -> str:
+        return self.cohorts().to_html(index=False)
 
     def fitting(self, chapter: str) -> list[str]:
         "The cohorts that have what `chapter` needs."
@@ -121,23 +146,3 @@ def write_study(folder: Path, template: str) -> None:
     for source, target in [(f"{template}.ini", "settings.ini"), ("data_readme.md", "data/README.md")]:
         if not (folder / target).exists():
             shutil.copyfile(shipped("assets") / source, folder / target)
-
-# %% ../../nbs/lib/study/folder.ipynb #cd462d0e
-def open_chapter(
-    chapter: str, cohort: str, folder: Path | str | None, overrides: dict[str, Any]
-) -> tuple[Study, Report]:
-    "The study, and an empty report of `chapter` on `cohort`."
-    if not isinstance(cohort, str):
-        raise InputError(f"papermill read the cohort's name as the number {cohort}. Pass it with -r in place of -p.")
-    check_exported(chapter, getattr(sys.modules["__main__"], "In", ()))
-    show_log()
-    warnings.filterwarnings("ignore", "IProgress not found")  # other libraries' progress bars fall back to text
-    study = Study.open(folder, **overrides)
-    generated = bool(study.cohort(cohort, chapter).generated)
-    report = Report(
-        study.folder / "reports" / cohort / f"{chapter}.html", f"{CHAPTERS[chapter].title}: {cohort}", generated
-    )
-    remove(report.path)
-    remove(report.folder)
-    report.made_with("Study", study.settings.study.model_dump(include={"recipe", "seed", "device"}))
-    return study, report

@@ -8,6 +8,7 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 
 from ..core.cache import cached
 from ..settings import FeatureSettings
