@@ -15,7 +15,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from ..clinical.cohorts import read_cohort
-from ..core.metrics import across_folds, all_metrics
+from ..core.metrics import all_metrics
 from ..nuclei.training_sets import Tables
 from ..settings import MilSettings, StudySettings
 from ..stage.features import find_features

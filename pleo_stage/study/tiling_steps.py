@@ -8,8 +8,6 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
-
 from ..core.cache import cached
 from ..settings import FeatureSettings
 from ..slides.batch import Row, for_each_slide
