@@ -10,7 +10,7 @@ import io
 import itertools
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,29 @@ import pandas as pd
 from ..files import InputError, atomic, some
 
 # %% auto #0
-__all__ = ['MAX_TABLE_BYTES', 'Aliases', 'plain', 'one_spelling', 'is_missing', 'read_table', 'numbers', 'write_csv']
+__all__ = ['MAX_TABLE_BYTES', 'Aliases', 'plain', 'quoted', 'one_spelling', 'is_missing', 'read_table', 'numbers', 'parse_column',
+           'yes_or_no', 'flags', 'write_csv']
 
 # %% ../../nbs/lib/core/tables.ipynb #a174a43b
 MAX_TABLE_BYTES = 200 * 2**20
 _HEADER_WITHIN_ROWS = 50
+_QUOTED_CHARACTERS = 60
 _MISSING = {"", "--", "-", "na", "n/a", "#n/a", "nan", "null", "not reported", "unknown", "not available"}
 
 
 def plain(name: str) -> str:
     "A name in lower case, without spaces or punctuation."
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def quoted(text: str) -> str:
+    "A cell's text for a message, cut short if it is long."
+    return f"'{text}'" if len(text) <= _QUOTED_CHARACTERS else f"'{text[:_QUOTED_CHARACTERS]}...'"
+
+
+def _place(path: Path, table: pd.DataFrame, label: Any) -> str:
+    "Where a row is: at a line of the file, or with a patient if the table has a row for each."
+    return f"{path}, patient {label}" if table.index.name == "patient_id" else f"{path}, line {label}"
 
 
 def one_spelling(names: pd.Series) -> pd.Series:
@@ -155,6 +167,47 @@ def numbers(table: pd.DataFrame, column: str, path: Path) -> pd.Series:
         line = bad.idxmax()
         raise InputError(f"{path}, line {line}: {column} is '{text[line]}', which is not a number. Correct the cell.")
     return cleaned.where(valid, "nan").map(float).astype(float)
+
+# %% ../../nbs/lib/core/tables.ipynb #2fd5a75b
+def parse_column(table: pd.DataFrame, columns: list[str], parse: Callable[..., Any], path: Path) -> pd.Series:
+    "`parse` of each row's cells in `columns`. A column that the table lacks counts as empty."
+    parsed = []
+    known: dict[tuple[str, ...], Any] = {}
+    for label, *row in table.reindex(columns=columns, fill_value="").itertuples():
+        cells = tuple(row)
+        if cells not in known:
+            try:
+                known[cells] = parse(*cells)
+            except ValueError as error:
+                raise InputError(f"{_place(path, table, label)}: {error}. Correct the cell, or empty it.") from None
+        parsed.append(known[cells])
+    return pd.Series(parsed, table.index)
+
+# %% ../../nbs/lib/core/tables.ipynb #6caf7ea5
+_YES = {"yes", "y", "true", "t", "1"}
+_NO = {"no", "n", "false", "f", "0"}
+
+
+def yes_or_no(text: str) -> bool | None:
+    "What a cell says, or None if it is missing. Anything else is a `ValueError`."
+    if is_missing(text):
+        return None
+    word = re.sub(r"(?<=^[01])[.,]0+$|(?<=[a-z])(, .*|\.)$", "", text.strip().casefold())
+    if word not in _YES | _NO:
+        raise ValueError(f"{quoted(text)} is neither yes nor no")
+    return word in _YES
+
+
+def flags(table: pd.DataFrame, column: str, path: Path) -> pd.Series:
+    "A column of yes and no as booleans. A missing cell, or a missing column, is no."
+
+    def is_yes(text: str) -> bool:
+        try:
+            return yes_or_no(text) is True
+        except ValueError as error:
+            raise ValueError(f"{column} {error}") from None
+
+    return parse_column(table, [column], is_yes, path).astype(bool)
 
 # %% ../../nbs/lib/core/tables.ipynb #0405a3dc
 def write_csv(table: pd.DataFrame, path: Path) -> None:
