@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['app', 'Slides', 'Out', 'Recipe', 'Device', 'Seed', 'Workers', 'Scheduler', 'SettingsFile', 'Mpp', 'SlideMpp',
-           'MovedEncoder', 'Columns', 'Labels', 'demo', 'init', 'run', 'features', 'cohort', 'evaluate', 'train',
-           'predict', 'nuclei', 'case', 'public', 'main']
+           'MovedEncoder', 'Replace', 'Rules', 'Marks', 'Columns', 'Labels', 'demo', 'init', 'run', 'features',
+           'cohort', 'evaluate', 'train', 'predict', 'nuclei', 'case', 'public', 'main']
 
 # %% ../nbs/lib/cli.ipynb #8ef8f470
 import sys
@@ -34,6 +34,14 @@ SettingsFile = Annotated[Path | None, Option("--settings", help="A settings.ini 
 Mpp = Annotated[float | None, Option(help="Scale of the input files in um/px; overrides what they say.")]
 SlideMpp = Annotated[list[str] | None, Option(metavar="ID=MPP", help="Scale of one slide. Repeat for more.")]
 MovedEncoder = Annotated[str | None, Option(help="Where the model's encoder is, if it has moved.")]
+Replace = Annotated[
+    bool,
+    Option("--replace", help="Replace our earlier results of other settings, or of other slides with these names."),
+]
+Rules = Annotated[
+    Literal["auto", "none", "tcga"], Option(help="Exclusions beyond stage; auto is the paper's, for TCGA.")
+]
+Marks = Annotated[Path | None, Option(help="A file of marks and regions, or a folder of them named by slide.")]
 Columns = Annotated[list[str] | None, Option("--column", metavar="OURS=YOURS", help="Your table's name for a column.")]
 
 # %% ../nbs/lib/cli.ipynb #ff0c1627
@@ -143,9 +151,7 @@ def cohort(
     table: Annotated[Path, Argument(help="A CSV, TSV or Excel table, or Nightingale's folder of tables.")],
     out: Out,
     column: Columns = None,
-    rules: Annotated[
-        Literal["auto", "none", "tcga"], Option(help="Exclusions beyond stage; auto is the paper's, for TCGA.")
-    ] = "auto",
+    rules: Rules = "auto",
 ) -> None:
     "Write a row for each patient: patient_id, stage, excluded."
     from pleo_stage import commands
@@ -182,16 +188,36 @@ def train(
     group: Annotated[str, Option(help="Never split the patients who share this column, such as site.")] = "",
     target: Annotated[str | None, Option(help="Predict this column in place of the stage.")] = None,
     holdout: Annotated[float | None, Option(help="Share of patients kept for the test; 0.25 by default.")] = None,
+    survival: Annotated[str | None, Option(metavar="TIME,EVENT", help="Predict survival, from these columns.")] = None,
+    merge: Annotated[
+        list[str] | None, Option(metavar="A,B=CLASS", help="Join values of the target in one class. Repeat for more.")
+    ] = None,
+    drop: Annotated[str | None, Option(metavar="A,B", help="Leave out the patients with these values.")] = None,
+    order: Annotated[str | None, Option(metavar="A,B,C", help="The classes from lowest to highest, or none.")] = None,
+    covariates: Annotated[str | None, Option(metavar="A,B", help="Clinical columns to set beside the slide.")] = None,
+    force_covariates: Annotated[
+        bool | None, Option("--force-covariates", help="Allow a covariate that defines the target.")
+    ] = None,
     column: Columns = None,
     recipe: Recipe = None,
     device: Device = None,
     seed: Seed = None,
     settings: SettingsFile = None,
 ) -> None:
-    "Train and validate a stage model."
+    "Train and validate a model of the stage, of another column, or of survival."
     from pleo_stage import commands
 
-    chosen = _settings(locals(), mil={"target": target, "holdout": holdout})
+    mil = {
+        "target": target,
+        "holdout": holdout,
+        "survival": survival,
+        "merge": _pairs(merge) or None,
+        "drop": drop,
+        "order": order,
+        "covariates": covariates,
+        "force_covariates": force_covariates,
+    }
+    chosen = _settings(locals(), mil=mil)
     print(commands.train(features, labels, out, chosen, group, _pairs(column)).head(6).to_string(index=False))
     print(f"See {out / 'report.html'}.")
 

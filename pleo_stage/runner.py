@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import sys
 import tempfile
 import time
@@ -16,9 +15,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from .files import InputError, counted, read_json, remove, shipped, write_json
+from .files import InputError, PathLike, counted, read_json, remove, shipped, write_json
 from .reports.page import Page, without_folders
 from .settings import suggest
+from .study.chapter import COHORT_CELL
 from .study.folder import CHAPTERS, Study
 
 log = logging.getLogger("pleo_stage")
@@ -36,30 +36,34 @@ def chapter_named(name: str) -> str:
 
 
 def _usual(study: Study, chapter: str, name: str) -> bool:
-    cohort, trainer = study.settings.cohorts[name], study.settings.external.train_cohort
+    "Whether a bare `pleo-stage run` runs `chapter` on the cohort `name`."
+    cohort = study.settings.cohorts[name]
     if cohort.chapters:
         return chapter in map(chapter_named, cohort.chapters)
-    wanted: dict[str, object] = {"01_stitch": cohort.marks, "08_pleomorphism": cohort.marks or cohort.grades}
-    wanted |= {
+    trains = study.settings.external.train_cohort in ("", name)
+    wanted = {
+        "01_stitch": bool(cohort.marks),
+        "05_mil": trains,
+        "06_external": not trains,
         "07_attributes": False,
+        "08_pleomorphism": bool(cohort.marks or cohort.grades),
         "09_case": False,
-        "05_mil": trainer in ("", name),
-        "06_external": trainer not in ("", name),
     }
-    return name in study.fitting(chapter) and bool(wanted.get(chapter, True))
+    return name in study.fitting(chapter) and wanted.get(chapter, True)
 
 
 def plan_runs(study: Study, notebooks: Iterable[str] = (), cohort: str | None = None) -> list[tuple[str, str]]:
     "The (chapter, cohort) pairs to run."
-    named, known = [chapter_named(name) for name in notebooks], study.settings.cohorts
+    named = [chapter_named(name) for name in ([notebooks] if isinstance(notebooks, str) else notebooks)]
+    known = study.settings.cohorts
     if cohort is not None and cohort not in known:
         raise InputError(f"{study.folder / 'settings.ini'} has no [cohort:{cohort}]. {suggest(cohort, known)}")
     runs = []
     for chapter in named or CHAPTERS:
-        usual = [name for name in ([cohort] if cohort else known) if _usual(study, chapter, name)]
-        runs += [
-            (chapter, name) for name in usual or (([cohort] if cohort else study.fitting(chapter)) if named else [])
-        ]
+        cohorts = [name for name in ([cohort] if cohort else known) if _usual(study, chapter, name)]
+        if named and not cohorts:  # a chapter that is asked for by name runs wherever it can
+            cohorts = [cohort] if cohort else study.fitting(chapter)
+        runs += [(chapter, name) for name in cohorts]
     if not runs:
         raise InputError(
             f"No cohort in {study.folder / 'settings.ini'} has what these chapters need. See data/README.md."
@@ -79,7 +83,8 @@ def run_chapter(study: Study, chapter: str, cohort: str, overrides: dict[str, An
         raise InputError(
             f"{chapter}.ipynb has no cell tagged 'parameters', so it would ignore the cohort. Tag it again."
         )
-    notebook.cells = parameters + [cell for cell in notebook.cells if re.match(r"#\s*\|\s*cohort", cell.source)]
+    unwatched = nbformat.v4.new_code_cell("import os; os.environ['PLEO_STAGE_UNWATCHED'] = '1'")  # see core/progress
+    notebook.cells = [*parameters, unwatched, *(cell for cell in notebook.cells if COHORT_CELL.match(cell.source))]
     logging.getLogger("papermill").setLevel(logging.ERROR)  # or it would print the kernel's progress a second time
     values = {"cohort": cohort, "study": str(study.folder), "overrides": overrides}
     try:
@@ -87,7 +92,8 @@ def run_chapter(study: Study, chapter: str, cohort: str, overrides: dict[str, An
             # Talk to the kernel through a private socket file, not a port, where the system has them.
             channel = {"transport": "ipc", "ip": f"{private}/kernel"} if os.name == "posix" else {}
             papermill.execute_notebook(
-                notebook, None, values, progress_bar=False, log_output=True, stderr_file=sys.stderr, cwd=study.folder,
+                notebook, None, values, progress_bar=False, log_output=True, cwd=study.folder,
+                stdout_file=sys.stderr, stderr_file=sys.stderr,
                 config=Config({"KernelManager": channel}), shutdown_kernel="immediate",
             )  # fmt: skip
     except Exception as error:
@@ -130,7 +136,7 @@ def write_index(study: Study) -> Path:
 
 
 def run_study(
-    folder: Path | None = None, notebooks: Iterable[str] = (), cohort: str | None = None, **overrides: Any
+    folder: PathLike | None = None, notebooks: Iterable[str] = (), cohort: str | None = None, **overrides: Any
 ) -> bool:
     "Run chapters and write the front page. Returns whether they all succeeded."
     study, errors = Study(folder, **overrides), []

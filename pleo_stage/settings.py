@@ -17,10 +17,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from .files import InputError, PathLike, as_path, check_version
 
 # %% auto #0
-__all__ = ['SETTINGS_VERSION', 'Names', 'Numbers', 'Share', 'Count', 'Positive', 'Candidate', 'PAPER', 'Section', 'StudySettings',
-           'CohortSettings', 'FeatureSettings', 'FinetuneSettings', 'MilSettings', 'ExternalSettings', 'NucleiSettings',
-           'SpreadSettings', 'AttributeSettings', 'CaseSettings', 'PleomorphismSettings', 'Settings', 'suggest',
-           'changed', 'load_settings']
+__all__ = ['SETTINGS_VERSION', 'Names', 'Numbers', 'Pairs', 'Share', 'Count', 'Positive', 'Candidate', 'AttributeMethod', 'PAPER',
+           'Section', 'StudySettings', 'CohortSettings', 'FeatureSettings', 'FinetuneSettings', 'MilSettings',
+           'ExternalSettings', 'NucleiSettings', 'ClassSettings', 'SpreadSettings', 'AttributeSettings', 'CaseSettings',
+           'PleomorphismSettings', 'Settings', 'suggest', 'changed', 'load_settings']
 
 # %% ../nbs/lib/settings.ipynb #9e2047c8
 SETTINGS_VERSION = 1
@@ -41,6 +41,7 @@ def _pairs(value: Any) -> Any:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_split)]
+Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -73,9 +74,11 @@ class CohortSettings(Section):
     annotations: Path | None = None
     patches: Path | None = None
     grades: Path | None = None
+    covariate_table: Path | None = None
+    review: Path | None = None
     mpp: Positive | None = None
     slide_mpp: Annotated[dict[str, Positive], BeforeValidator(_pairs)] = {}
-    columns: Annotated[dict[str, str], BeforeValidator(_pairs)] = {}
+    columns: Pairs = {}
     rules: Literal["auto", "none", "tcga"] = "auto"
     group: str = ""
     drop_clusters: Annotated[tuple[int, ...], BeforeValidator(_split)] = ()
@@ -111,6 +114,12 @@ class FinetuneSettings(Section):
 
 class MilSettings(Section):
     target: str = "stage"
+    survival: Names = ()  # the columns of the time and of the event; replaces `target`
+    merge: Pairs = {}
+    drop: Names = ()
+    order: Names = ()
+    covariates: Names = ()
+    force_covariates: bool = False
     folds: int = Field(default=5, ge=2)
     holdout: float = Field(default=0.25, ge=0, le=0.5)
     widths: Annotated[tuple[Count, ...], BeforeValidator(_split), Field(min_length=1)] = (128,)
@@ -128,7 +137,8 @@ class MilSettings(Section):
     grid: Annotated[dict[str, Numbers], BeforeValidator(_pairs)] = {}
     calibrate: bool = True
     thresholds: Literal["prevalence", "top_f1"] = "prevalence"
-    review_band: Share = 0.03
+    review_share: Share = 0.2
+    review_band: Share = 0.0
 
 
 class ExternalSettings(Section):
@@ -145,8 +155,19 @@ class NucleiSettings(Section):
     merge_iou: Share = 0.5
 
 
+class ClassSettings(Section):
+    tumour: Names = ("Tumor", "Tumour")
+    reference: Names = ("Lymphocyte", "Lymphocytes", "Immune cells", "Stroma", "Normal")
+    unscored: Names = ()
+    ignored: Names = ()
+    merged: Pairs = {}
+    match_grazing: bool = False
+
+
 class SpreadSettings(Section):
     backbones: Annotated[Names, Field(min_length=1)] = ("descriptors",)
+    unmarked: int = Field(default=2000, ge=0)
+    review_size: Count = 20
     dimensions: Count = 128
     mining: Literal["random", "all"] = "all"
     margin: Positive = 0.3
@@ -158,7 +179,12 @@ class SpreadSettings(Section):
     folds: int = Field(default=5, ge=2)
 
 
+AttributeMethod = Literal["measurements", "head", "adapters"]
+
+
 class AttributeSettings(Section):
+    method: AttributeMethod = "measurements"
+    compare: Annotated[tuple[AttributeMethod, ...], BeforeValidator(_split)] = ("measurements", "head", "adapters")
     table: str = ""
     backbone: str = "phikon-v2"
     blocks: int = Field(default=0, ge=0)  # 0 for all of them
@@ -180,6 +206,8 @@ class PleomorphismSettings(Section):
     scale: str = "nottingham"
     min_nuclei: int = Field(default=20, ge=5)
     map_um: float = Field(default=250, ge=50)
+    sample_nuclei: int = Field(default=1500, ge=100)
+    sample_mm2: Positive = 4.0
 
 
 class Settings(Section):
@@ -189,6 +217,7 @@ class Settings(Section):
     mil: MilSettings = MilSettings()
     external: ExternalSettings = ExternalSettings()
     nuclei: NucleiSettings = NucleiSettings()
+    classes: ClassSettings = ClassSettings()
     spread: SpreadSettings = SpreadSettings()
     attributes: AttributeSettings = AttributeSettings()
     pleomorphism: PleomorphismSettings = PleomorphismSettings()
@@ -211,8 +240,10 @@ PAPER: dict[str, dict[str, Any]] = {
     "nuclei": {"segmenter": "cellpose-sam", "patch_px": 224, "stride_px": 192},
     "spread": {
         "backbones": "ciga-resnet18, resnet18", "mining": "random", "margin": 1.0, "class_loss": 0,
-        "learning_rate": 1e-4, "batch_size": 32, "unknown_below": 0.6,
+        "learning_rate": 1e-4, "batch_size": 32, "unknown_below": 0.6, "unmarked": 0,
     },
+    "classes": {"match_grazing": True},
+    "attributes": {"method": "head"},
 }  # fmt: skip
 
 # %% ../nbs/lib/settings.ipynb #fbfafd54
@@ -247,6 +278,9 @@ def _read_ini(path: Path) -> dict[str, dict[str, Any]]:
     return {name: {key: value for key, value in parser[name].items() if value} for name in parser.sections()}
 
 # %% ../nbs/lib/settings.ipynb #d1a734bc
+_PATH_KEYS = {key for key, field in CohortSettings.model_fields.items() if field.annotation == Path | None}
+
+
 def _located(name: str, folder: Path) -> str:
     kind, _, place = name.rpartition("=")
     path = folder / Path(place.strip()).expanduser()
@@ -257,7 +291,7 @@ def _resolve(sections: dict[str, dict[str, Any]], folder: Path) -> None:
     for values in sections.values():
         for key in values.keys() & {"encoder", "segmenter", "stain_reference", "scale", "backbone", "table"}:
             values[key] = _located(values[key], folder)
-        for key in values.keys() & {"slides", "features", "clinical", "marks", "annotations", "patches", "grades"}:
+        for key in values.keys() & _PATH_KEYS:
             values[key] = folder / Path(values[key]).expanduser()
         if "backbones" in values:
             values["backbones"] = [_located(name, folder) for name in _split(values["backbones"])]

@@ -15,7 +15,7 @@ from helpers import BIN, cli, read_text_table, tissue, write_tiff
 from pleo_stage import commands
 from pleo_stage.files import InputError
 from pleo_stage.settings import load_settings
-from pleo_stage.stage.features import BagReader, read_features
+from pleo_stage.stage.features import BagReader, read_bag
 from pleo_stage.study.demo_tissue import write_slide
 
 
@@ -122,7 +122,7 @@ def test_a_full_disk_leaves_nothing_that_counts_as_done(slides, tmp_path):
 def assert_same_features(out, expected):
     assert set(read_text_table(out / "slides.csv").status) == {"ok"}
     for path in expected.glob("*.h5"):
-        assert np.allclose(read_features(out / path.name)[0], read_features(path)[0], atol=0.02)
+        assert np.allclose(read_bag(out / path.name)[0], read_bag(path)[0], atol=0.02)
 
 
 def test_local_workers(many, tmp_path):
@@ -192,7 +192,7 @@ def test_other_tools_files_are_read(tmp_path):
         "clam.h5": "unknown",
         "clam.pt": "unknown",
     }.items():
-        found, identity = read_features(tmp_path / name)
+        found, identity = read_bag(tmp_path / name)
         assert np.array_equal(found, bag) and identity["encoder"] == encoder
     assert len(BagReader()(tmp_path / name for name in ("clam.h5", "none.h5", "clam.pt"))) == 6
     with pytest.raises(InputError, match="encoder is ctranspath, not uni_v1"):
@@ -205,9 +205,9 @@ def test_other_tools_files_are_read(tmp_path):
 def test_bad_bags_are_named(tmp_path, content):
     np.save(tmp_path / "bad.npy", content)
     with pytest.raises(InputError, match="bad.npy"):
-        read_features(tmp_path / "bad.npy")
+        read_bag(tmp_path / "bad.npy")
 
 
 def test_a_real_slide(data, tmp_path):
     cli("features", data / "slides/CMU-1-Small-Region.svs", "-o", tmp_path, "--encoder", "resnet18")
-    assert read_features(tmp_path / "CMU-1-Small-Region.h5")[0].shape == (2, 512)
+    assert read_bag(tmp_path / "CMU-1-Small-Region.h5")[0].shape == (2, 512)

@@ -13,13 +13,13 @@ from pleo_stage.nuclei.classifiers import load_classifier
 from pleo_stage.nuclei.nuclei_files import read_nuclei
 from pleo_stage.nuclei.pleomorphism import load_scale
 from pleo_stage.settings import load_settings
-from pleo_stage.stage.features import read_features
+from pleo_stage.stage.features import read_bag
 
 STORED = Path(__file__).parent / "stored/1"
 
 
 def test_features_and_a_stage_model(tmp_path):
-    assert read_features(STORED / "a.h5")[1]["patch_mpp"] == 4.0
+    assert read_bag(STORED / "a.h5")[1]["patch_mpp"] == 4.0
     found, _ = commands.predict(STORED / "model", [STORED / "a.h5"], tmp_path)
     expected = pd.read_csv(STORED / "predictions.csv")
     assert (

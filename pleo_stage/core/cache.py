@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import logging
 import re
 from collections.abc import Callable, Iterable
@@ -20,33 +21,57 @@ from ..files import SOURCES, InputError, digest, read_json, read_sources, shippe
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'definitions', 'imports_of', 'code_digest', 'check_exported', 'cached', 'retry_next_time', 'step_key']
+__all__ = ['log', 'definitions', 'imports_of', 'reached_code', 'code_digest', 'check_exported', 'cached', 'retry_next_time',
+           'step_key']
 
 # %% ../../nbs/lib/core/cache.ipynb #65eb3429
-class _WithoutDocs(ast.NodeTransformer):
+class _WithoutWords(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
-        return None if isinstance(node.value, ast.Constant) else node
+        is_docstring = isinstance(node.value, ast.Constant)
+        is_message = isinstance(node.value, ast.Call) and ast.unparse(node.value.func).startswith("log.")
+        return None if is_docstring or is_message else node
+
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        if isinstance(node.exc, ast.Call):
+            node.exc.args = []
+        return node
+
+
+def _names_set_by(node: ast.stmt) -> list[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return []
+    names = []
+    for part in ast.walk(node):
+        if isinstance(part, ast.Name | ast.Subscript | ast.Attribute) and isinstance(part.ctx, ast.Store):
+            names.append(re.split(r"\W", ast.unparse(part))[0])  # `TABLE["a"] = 1` sets `TABLE`
+        elif isinstance(part, ast.Expr):
+            names.append(re.split(r"\W", ast.unparse(part))[0])  # and so does `TABLE.update(...)`
+    return [name for name in dict.fromkeys(names) if name != "__all__"]
 
 
 @cache
-def definitions(source: str) -> dict[str, ast.AST]:
-    "The top-level functions, classes and constants of `source`, by name. A later one replaces an earlier."
-    found: dict[str, ast.AST] = {}
-    for node in _WithoutDocs().visit(ast.parse(source)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            found[node.name] = node
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            names = [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-            found |= {name: node for name in names if name != "__all__"}
-    return found
+def definitions(source: str) -> dict[str, list[ast.stmt]]:
+    "The top-level statements that make each function, class and constant of `source`, by name."
+    statements: dict[str, list[ast.stmt]] = {}
+    for node in _WithoutWords().visit(ast.parse(source)).body:
+        for name in _names_set_by(node):
+            starts_anew = isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign) or (
+                isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name | ast.Tuple)
+            )
+            earlier = [] if starts_anew else statements.get(name, [])
+            statements[name] = [*earlier, node]
+    return statements
 
 
-def _texts(source: str) -> dict[str, str]:
-    "Each definition as text, without the packages in its imports, which nbdev spells otherwise than a notebook does."
-    return {
-        name: re.sub(r"from [\w.]*\.(\w*) import", "import", ast.unparse(node))
-        for name, node in definitions(source).items()
-    }
+def _text(node: ast.AST) -> str:
+    "Code as text, without the packages in its imports, which nbdev spells otherwise than a notebook does."
+    return re.sub(r"from [\w.]*\.\w* import", "import", ast.unparse(node))
+
+
+def _texts(source: str) -> dict[str, set[str]]:
+    return {name: set(map(_text, nodes)) for name, nodes in definitions(source).items()}
 
 # %% ../../nbs/lib/core/cache.ipynb #590cdc6f
 @cache
@@ -63,37 +88,78 @@ def imports_of(module: str) -> dict[str, tuple[str, str]]:
     return imported
 
 
+def _home_of(module: str, name: str) -> tuple[str, str]:
+    "The module that defines what `module` calls `name`, and its name there."
+    while module in SOURCES and name in imports_of(module):
+        module, name = imports_of(module)[name]
+    return module, name
+
+# %% ../../nbs/lib/core/cache.ipynb #85955f45
+def _split_class(node: ast.stmt) -> tuple[ast.stmt, list[ast.FunctionDef]]:
+    "A class without the methods that run only when named, and those methods. A base class may call any method."
+    if not isinstance(node, ast.ClassDef) or any(ast.unparse(base) != "NamedTuple" for base in node.bases):
+        return node, []
+    methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
+    optional = [method for method in methods if method.name == "__repr__" or not method.name.startswith("__")]
+    core = copy.copy(node)
+    core.body = [part for part in node.body if part not in optional]
+    return core, optional
+
+
 @cache
-def code_digest(function: Callable[..., Any]) -> str:
-    "A digest of an exported function and of every definition in the library that it uses."
-    module = function.__module__.removeprefix("pleo_stage.")
-    todo, seen = [(module, function.__qualname__.split(".")[0])] if module in SOURCES else [], {}
+def reached_code(module: str, name: str) -> frozenset[str]:
+    "The text of the definition `name`, and of every definition and method in the library that it can reach."
+    texts: set[str] = set()
+    seen: set[tuple[str, str]] = set()
+    attributes: set[str] = set()  # every name that follows a dot in the code reached so far
+    waiting: list[tuple[str, ast.FunctionDef]] = []  # methods that nothing has named yet
+    todo: list[tuple[str, ast.AST]] = [(module, ast.Name(name))]
     while todo:
-        module, name = key = todo.pop()
-        if key not in seen and module in SOURCES and (node := definitions(SOURCES[module]).get(name)):
-            seen[key] = ast.unparse(node)
-            used = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
-            todo += [imports_of(module).get(other, (module, other)) for other in used]
-    return digest(sorted(seen.values()))
+        module, node = todo.pop()
+        texts.add(_text(node))
+        parts = list(ast.walk(node))
+        attributes |= {part.attr for part in parts if isinstance(part, ast.Attribute)}
+        for used in {part.id for part in parts if isinstance(part, ast.Name)}:
+            home, there = _home_of(module, used)
+            if home in SOURCES and (home, there) not in seen:
+                seen.add((home, there))
+                for statement in definitions(SOURCES[home]).get(there, []):
+                    core, methods = _split_class(statement)
+                    todo.append((home, core))
+                    waiting += [(home, method) for method in methods]
+        todo += [(home, method) for home, method in waiting if method.name in attributes]
+        waiting = [(home, method) for home, method in waiting if method.name not in attributes]
+    return frozenset(texts)
+
+
+def code_digest(function: Callable[..., Any]) -> str:
+    "A digest of an exported function and of all the library's code that it can reach."
+    module = function.__module__.removeprefix("pleo_stage.")
+    return digest(sorted(reached_code(module, function.__qualname__.split(".")[0])) if module in SOURCES else [])
 
 # %% ../../nbs/lib/core/cache.ipynb #8ea01e62
 def _exported(cells: Iterable[str]) -> str:
     return "\n".join(cell for cell in cells if cell.replace(" ", "").startswith("#|export"))
 
 
+def _differs(path: Path, cells_run: Iterable[str]) -> bool:
+    cells = ["".join(cell["source"]) for cell in read_json(path)["cells"]]
+    named = re.search(r"^#\| default_exp (\S+)", "\n".join(cells), re.MULTILINE)
+    if not named or named[1] == "__init__":
+        return False
+    source = SOURCES.get(named[1], "")
+    run = _texts(_exported(cells_run))
+    library = _texts(source)
+    return _texts(_exported(cells)) != library or any(texts != library.get(name) for name, texts in run.items())
+
+
 def check_exported(chapter: str, cells_run: Iterable[str] = ()) -> None:
     "Stop if a saved notebook, or the cells that this kernel ran, differ from the library that is loaded."
     if read_sources() != SOURCES:
         raise InputError("The library was exported after this kernel loaded it. Restart the kernel and run again.")
-    stale = []
-    for path in [*shipped("nbs").glob("[0-9]*.ipynb"), *shipped("nbs").glob("lib/**/[a-z]*.ipynb")]:
-        cells = ["".join(cell["source"]) for cell in read_json(path)["cells"]]
-        named = re.search(r"^#\| default_exp (\S+)", "\n".join(cells), re.MULTILINE)
-        if named and ".ipynb_checkpoints" not in path.parts:
-            saved = _exported(cells)
-            library = _texts(SOURCES.get(named[1], ""))
-            run = _texts(_exported(cells_run)) if path.stem == chapter else {}
-            stale += [path.name] * (_texts(saved) != library or not run.items() <= library.items())
+    notebooks = [*shipped("nbs").glob("[0-9]*.ipynb"), *shipped("nbs").glob("lib/**/[a-z]*.ipynb")]
+    sources = [path for path in notebooks if ".ipynb_checkpoints" not in path.parts]
+    stale = [path.name for path in sources if _differs(path, cells_run if path.stem == chapter else ())]
     if stale:
         raise InputError(
             f"{', '.join(stale)} differs from its exported module. "

@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import logging
-import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,13 +20,25 @@ from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
-from .signatures import Signature, is_damaged, signature_of
-from ..files import InputError, check_version, fingerprint, read_json, remove, some, stamp, sweep, write_json
+from .signatures import Signature, could_be_ours, is_damaged, signature_of
+from pleo_stage.files import (
+    InputError,
+    check_version,
+    digest,
+    fingerprint,
+    read_json,
+    remove,
+    some,
+    stamp,
+    sweep,
+    write_json,
+)
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'OWNERS_VERSION', 'PRIVATE', 'Entry', 'Source', 'SlideLike', 'Outputs', 'holding', 'claim', 'replacing']
+__all__ = ['log', 'OWNERS_VERSION', 'PRIVATE', 'Entry', 'Source', 'SlideLike', 'Outputs', 'holding', 'private_folder', 'claim',
+           'replacing']
 
 # %% ../../nbs/lib/core/outputs.ipynb #acd92a91
 OWNERS_VERSION = 1
@@ -120,7 +133,9 @@ def _obstacle(outputs: Outputs, name: str) -> str:
         return "" if signature.fits(outputs.maker) else f"holds the results of {signature.maker}"
     if entry.maker != outputs.maker:
         return f"holds the results of {entry.maker}"
-    unchanged = not entry.content or entry.stamp == stamp([path]) or entry.content == fingerprint([path])
+    if not entry.content:  # a run claimed the name, and was killed
+        return "" if entry.group or could_be_ours(path) else "was not written by pleo_stage"
+    unchanged = entry.stamp == stamp([path]) or entry.content == fingerprint([path])
     return "" if unchanged or is_damaged(path) else "has been changed since pleo_stage wrote it"
 
 
@@ -149,11 +164,15 @@ def _earlier_source(outputs: Outputs, slide_id: str, names: list[str]) -> Source
         return outputs.sources[slide_id]
     signatures: list[Signature | None] = [signature_of(path) for path in present]
     stated = next((signature for signature in signatures if signature and signature.slide_path), None)
-    return Source(stated.slide_path, stated.slide_content, made_with=stated.made_with) if stated else None
+    return (
+        Source(str(Path(stated.slide_path).absolute()), stated.slide_content, made_with=stated.made_with)
+        if stated
+        else None
+    )
 
 
 def _source_now(slide: SlideLike, earlier: Source | None, made_with: Mapping[str, Any]) -> Source:
-    path = os.path.abspath(slide.path)  # noqa: PTH100 (a link keeps its name)
+    path = str(slide.path.absolute())
     current = stamp(slide.parts())
     if earlier and (earlier.path, earlier.stamp) == (path, current):
         return Source(path, earlier.content, current, dict(made_with))
@@ -166,32 +185,37 @@ def _source_now(slide: SlideLike, earlier: Source | None, made_with: Mapping[str
 def _is_another_slide(earlier: Source, now: Source) -> bool:
     if earlier.content:
         return earlier.content != now.content
-    # Files of format 1 name their slide's path alone.
-    path = Path(earlier.path)
-    if path.is_file():
-        return fingerprint([path]) != fingerprint([Path(now.path)])
+    # Features of release 0.1 name their slide's path alone.
+    if earlier.path == now.path:
+        return False
+    if Path(earlier.path).is_file():
+        return fingerprint([Path(earlier.path)]) != fingerprint([Path(now.path)])
     return True
 
 # %% ../../nbs/lib/core/outputs.ipynb #2f9931df
-def _check_slide(outputs: Outputs, slide_id: str, earlier: Source, now: Source, replace: bool) -> bool:
-    "Refuse to replace the results of another slide or other settings. Returns whether they are another slide's."
-    differences = [
-        f"{key} = {earlier.made_with[key]}, not {value}"
-        for key, value in now.made_with.items()
-        if earlier.made_with.get(key, value) != value
-    ]
-    if differences and not replace:
+def _refuse_other_settings(outputs: Outputs, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    differing = [key for key, value in now.items() if earlier.get(key, value) != value]
+    if set(differing) - {"encoder"}:  # an encoder is known by its weights, whatever it is called
+        differences = f"{differing[0]} = {earlier[differing[0]]}, not {now[differing[0]]}"
         raise InputError(
-            f"{outputs.folder} holds results for '{slide_id}' that were made with {some(differences, 2)}. "
+            f"{outputs.folder} holds results that were made with {differences}. "
             "Give the same options as then, choose another output folder, or pass --replace to make them anew."
         )
-    another = _is_another_slide(earlier, now)
-    if another and earlier.path != now.path and not replace:
+
+
+def _refuse_another_slide(outputs: Outputs, slide_id: str, earlier: Source, now: Source) -> None:
+    if earlier.path != now.path and _is_another_slide(earlier, now):
         raise InputError(
             f"{outputs.folder} holds the results of another slide called '{slide_id}', from {earlier.path}. "
             f"Rename {now.path}, choose another output folder, or pass --replace."
         )
-    return another
+
+
+def _settings_of_others(outputs: Outputs, for_slides: list[str]) -> dict[str, Any]:
+    "What some slide's files in the folder were made with, since one folder holds results of one kind."
+    paths = (path for pattern in for_slides for path in outputs.folder.glob(pattern.replace("{}", "?*")))
+    signatures = (signature_of(path) for path in itertools.islice(paths, 3))
+    return next((signature.made_with for signature in signatures if signature and signature.made_with), {})
 
 # %% ../../nbs/lib/core/outputs.ipynb #62b876d8
 _held: ContextVar[dict[Path, Outputs] | None] = ContextVar("held", default=None)
@@ -224,6 +248,15 @@ def holding(folder: Path, maker: str) -> Iterator[Outputs]:
             _held.reset(token)
     finally:
         lock.release()
+
+
+def private_folder() -> Path:
+    "A place for a run's own notes: in the folder that it holds, or else among the user's temporary files."
+    if held := _held.get():
+        return next(iter(held.values())).private
+    folder = Path(tempfile.gettempdir(), f"pleo_stage-{digest(str(Path.home()))}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
 
 # %% ../../nbs/lib/core/outputs.ipynb #81f64d57
 def _names_of(folder: Path, patterns: Iterable[str], slide_id: str) -> list[str]:
@@ -260,6 +293,8 @@ def claim(
         before = claimed()
         sources = [*inputs, *(slide.path for slide in by_id.values())]
         _refuse_clashes(outputs, [name for names in before.values() for name in names], sources)
+        if made_with and not replace:
+            _refuse_other_settings(outputs, _settings_of_others(outputs, for_slides), made_with)
         _begin(outputs, before, by_id, made_with or {}, replace)
         try:
             yield outputs
@@ -278,7 +313,10 @@ def _begin(
     for slide_id, slide in slides.items():
         earlier = _earlier_source(outputs, slide_id, names[slide_id])
         sources[slide_id] = _source_now(slide, earlier, made_with)
-        if earlier and _check_slide(outputs, slide_id, earlier, sources[slide_id], replace):
+        if earlier and not replace:
+            _refuse_other_settings(outputs, earlier.made_with, made_with)
+            _refuse_another_slide(outputs, slide_id, earlier, sources[slide_id])
+        if earlier and _is_another_slide(earlier, sources[slide_id]):
             outdated.append(slide_id)
         elif earlier:  # until the slide's files are made anew, they are those of the earlier settings
             outputs.intended[slide_id] = sources[slide_id].made_with
@@ -291,8 +329,9 @@ def _begin(
             outputs.entries[name] = Entry(outputs.maker, slide_id=slide_id, group=outputs.before[name].group)
     outputs.mark_stale(outdated)
     outputs.save()
-    for parent in {(outputs.folder / name).parent for claimed in names.values() for name in claimed}:
-        sweep(parent, [Path(name).name for claimed in names.values() for name in claimed])
+    paths = [outputs.folder / name for claimed in names.values() for name in claimed]
+    for parent in {path.parent for path in paths}:
+        sweep(parent, [path.name for path in paths])
 
 
 def _finish(outputs: Outputs, before: Mapping[str, list[str]], after: Mapping[str, list[str]]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from ..files import is_our_page
 
 # %% auto #0
-__all__ = ['Signature', 'what_shapes', 'is_damaged', 'signature_of']
+__all__ = ['Signature', 'what_shapes', 'is_damaged', 'signature_of', 'could_be_ours']
 
 # %% ../../nbs/lib/core/signatures.ipynb #591dcf19
 @dataclass
@@ -31,9 +31,9 @@ class Signature:
 
 # %% ../../nbs/lib/core/signatures.ipynb #19186ee4
 def what_shapes(identity: dict[str, Any]) -> dict[str, Any]:
-    "The values of a features' identity that must match for them to be interchangeable."
-    shaping = ("weights", "patch_mpp", "patch_px", "min_tissue", "stain", "stain_reference")
-    return {"encoder's weights" if key == "weights" else key: identity.get(key) for key in shaping}
+    "The encoder's name, and the values that must match for features to be interchangeable."
+    shaping = ("encoder", "weights", "patch_mpp", "patch_px", "min_tissue", "stain", "stain_reference")
+    return {key: identity.get(key) for key in shaping}
 
 
 def _features(path: Path) -> Signature | None:
@@ -131,3 +131,13 @@ def signature_of(path: Path) -> Signature | None:
         return _signature(path)
     except (OSError, ValueError):
         return None
+
+
+def could_be_ours(path: Path) -> bool:
+    "False if `path` is of a kind that people also make themselves, and lacks our signature."
+    if path.suffix == ".tif":
+        try:
+            return _is_our_label_image(path)
+        except (OSError, ValueError):
+            return False
+    return path.suffix not in (".geojson", ".h5") or signature_of(path) is not None

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock
 
 from .tables import read_table, write_csv
 from ..files import InputError
@@ -22,12 +21,13 @@ STATUS_COLUMNS = ["slide_id", "status", "n_patches", "mpp", "reason"]
 
 
 def merge_by_slide(rows: pd.DataFrame, path: Path, slide_ids: Iterable[str], own: list[str]) -> None:
-    "Write `rows` in place of the earlier rows of `slide_ids`. A table at `path` must have the columns `own`."
-    with FileLock(path.with_name(".tables.lock")):
-        if path.exists():
-            old = read_table(path, dict.fromkeys(own, ()), [own])
-            rows = pd.concat([old[~old.slide_id.isin(list(slide_ids))].astype(object), rows.astype(object)])
-        write_csv(rows[[*own, *(c for c in rows if c not in own)]].sort_values("slide_id", kind="stable"), path)
+    "Write `rows`, with the columns `own` first, in place of the earlier rows of `slide_ids`. Call it inside a `claim`."
+    if path.exists():
+        old = pd.read_csv(path, dtype=str, keep_default_na=False)
+        ids = old.slide_id.str.replace(r"^'(?=\s*[=+@-])", "", regex=True)  # as they were before `write_csv`
+        rows = pd.concat([old[~ids.isin(list(slide_ids))].astype(object), rows.astype(object)])
+    columns = [*own, *(name for name in rows if name not in own)]
+    write_csv(rows.reindex(columns=columns).sort_values("slide_id", kind="stable"), path)
 
 
 def check_results_folder(out: Path) -> None:

@@ -6,29 +6,34 @@
 from __future__ import annotations
 
 import logging
-import os
+import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from threading import Lock
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pandas as pd
-from tqdm import tqdm
 
-from ..files import InputError
+from ..core.outputs import private_folder
+from ..core.progress import progress
+from ..core.threads import usable_cores
+from ..files import InputError, digest
 from ..settings import StudySettings
+from .isolation import Row, Task, crash_note, crashed, in_processes, noting, on_dask
 from .reading import SlideFile
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'READERS', 'Item', 'Result', 'NETWORK_TURN', 'Row', 'Task', 'read_ahead', 'feeders', 'for_each_slide']
+__all__ = ['log', 'READERS', 'Item', 'Result', 'NETWORK_TURN', 'read_ahead', 'feeders', 'for_each_slide']
 
 # %% ../../nbs/lib/slides/batch.ipynb #0477e193
-READERS = min(12, max(1, (os.cpu_count() or 1) // 2))
+READERS = min(12, max(1, usable_cores() // 2))
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -57,52 +62,52 @@ def feeders(device: str) -> int:
     return 0 if pick_device(device).type == "cpu" else READERS
 
 # %% ../../nbs/lib/slides/batch.ipynb #07d78144
-Row = dict[str, Any]
-Task = Callable[[SlideFile], Row]
-
-
 def _attempt(task: Task, file: SlideFile) -> Row:
     try:
         return task(file)
     except InputError as error:
         return {"status": "failed", "reason": str(error)}
     except Exception as error:
-        return {"status": "failed", "reason": f"{file.path}: {type(error).__name__}: {error}"}
+        reason = f"{file.path}: {type(error).__name__}: {error}"
+        return {"status": "failed", "reason": reason, "traceback": traceback.format_exc()}
+
+
+def _tell(file: SlideFile, row: Row) -> None:
+    "Say why a slide gave no result. An error that we did not foresee may be in a method that the user is editing."
+    details = row.pop("traceback", "")
+    if row["status"] != "ok":
+        log.warning(f"{file.slide_id}: {row['status']}: {row.get('reason', '')}")
+    if details and "ipykernel" in sys.modules:
+        log.warning(details)
+    elif details:
+        path = private_folder() / f"{digest(file.slide_id)}.traceback.txt"
+        with suppress(OSError):  # the error may be that the disk is full
+            path.write_text(details, encoding="utf-8")
+            log.warning(f"  The details are in {path}.")
 
 # %% ../../nbs/lib/slides/batch.ipynb #0bf91f11
-def _on_dask(task: Task, files: list[SlideFile], study: StudySettings) -> Iterator[tuple[SlideFile, Row]]:
-    import dask
-    from distributed import Client, LocalCluster, as_completed
+def _attempt_here(task: Task, notes: dict[str, Path], file: SlideFile) -> Row:
+    with noting(notes[file.slide_id]):
+        return _attempt(task, file)
 
-    with ExitStack() as stack:
-        cluster = study.scheduler
-        if not cluster:
-            workers = min(study.workers, len(files))
-            threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), max(1, (os.cpu_count() or 1) // workers))
-            stack.enter_context(
-                dask.config.set({f"distributed.nanny.pre-spawn-environ.{k}": v for k, v in threads.items()})
-            )
-            options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0, "silence_logs": logging.ERROR}
-            cluster = stack.enter_context(LocalCluster(n_workers=workers, threads_per_worker=1, **options))
-        try:
-            client = stack.enter_context(Client(cluster, timeout=10, set_as_default=False))
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"No Dask scheduler answers at {cluster} ({error}). Start one, or leave it unset."
-            ) from None
-        futures = dict(zip(client.map(partial(_attempt, task), files, pure=False), files, strict=True))
-        for future in as_completed(futures, loop=client.loop):
-            lost = {
-                "status": "failed",
-                "reason": f"{futures[future].path}: its workers kept dying. Give them more memory.",
-            }
-            yield futures[future], future.result() if future.status == "finished" else lost
+
+def _rows(
+    task: Task, files: list[SlideFile], study: StudySettings, prepare: Callable[[], int]
+) -> Iterator[tuple[SlideFile, Row]]:
+    notes = {file.slide_id: crash_note(file) for file in files}
+    if study.scheduler:
+        yield from on_dask(partial(_attempt, task), files, study.scheduler)
+    elif min(study.workers, len(files)) > 1 or any(note.exists() for note in notes.values()):
+        for file, row in in_processes(partial(_attempt, task), files, study.workers):
+            if row == crashed(file):
+                notes[file.slide_id].touch()
+            else:
+                notes[file.slide_id].unlink(missing_ok=True)
+            yield file, row
+    else:
+        yield from zip(files, read_ahead(partial(_attempt_here, task, notes), files, prepare()), strict=True)
 
 # %% ../../nbs/lib/slides/batch.ipynb #7f6d3c16
-def _here(task: Task, files: list[SlideFile], threads: int) -> Iterator[tuple[SlideFile, Row]]:
-    return zip(files, read_ahead(partial(_attempt, task), files, threads), strict=True)
-
-
 def for_each_slide(
     task: Task,  # a library function or a `partial` of one, so that it can be sent to a worker
     files: list[SlideFile],
@@ -114,14 +119,10 @@ def for_each_slide(
     "A row for each slide, with its `slide_id`, `status` and `reason`."
     rows = {file.slide_id: finished(file) for file in files}
     todo = [file for file in files if rows[file.slide_id] is None]
-    spread = study.scheduler or (study.workers > 1 and len(todo) > 1)
-    results = () if not todo else _on_dask(task, todo, study) if spread else _here(task, todo, prepare())
-    rows |= {
-        file.slide_id: row
-        for file, row in tqdm(results, title, len(todo), unit="slide", delay=1, disable=len(todo) < 2)
-    }
+    if todo:
+        results: Iterable[tuple[SlideFile, Row]] = _rows(task, todo, study, prepare)
+        for file, row in progress(results, title, "slide", len(todo)) if len(todo) > 1 else results:
+            _tell(file, row)
+            rows[file.slide_id] = row
     records = [{"slide_id": name, "reason": ""} | (row or {}) for name, row in rows.items()]
-    status = pd.DataFrame(records or {"slide_id": [], "status": [], "reason": []})
-    for row in status[status.status != "ok"].itertuples():
-        log.warning(f"{row.slide_id}: {row.status}: {row.reason}")
-    return status
+    return pd.DataFrame(records or {"slide_id": [], "status": [], "reason": []})

@@ -5,7 +5,6 @@
 # %% ../../nbs/lib/stage/extract.ipynb #9a485d23
 from __future__ import annotations
 
-import filecmp
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,15 +15,17 @@ import numpy as np
 import pandas as pd
 
 from ..core.cache import code_digest
-from ..core.status_tables import check_results_folder, write_status
-from ..files import InputError, digest, sweep
+from ..core.outputs import Outputs, claim
+from ..core.signatures import what_shapes
+from ..core.status_tables import write_status
+from ..files import InputError, digest, fingerprint, stamp
 from ..nets.encoder_lookup import find_encoder
 from ..nets.encoder_table import ENCODERS, EncoderSpec
 from ..settings import FeatureSettings, StudySettings
 from ..slides.batch import NETWORK_TURN, Row, feeders, for_each_slide
 from ..slides.reading import LEVEL_TOLERANCE, Slide, SlideFile
 from ..slides.stain import Stain, load_reference
-from ..slides.tiling import read_patches, tile_slide
+from ..slides.tiling import Tiling, read_patches, tile_slide
 from .features import Identity, require_same, write_features
 
 if TYPE_CHECKING:
@@ -56,7 +57,8 @@ class Extractor:
 
     @property
     def identity(self) -> Identity:
-        spec, (row, _, path) = self.encoder, self.settings.encoder.rpartition("=")
+        spec = self.encoder
+        row, _, path = self.settings.encoder.rpartition("=")
         is_local = row or (path.lower() not in ENCODERS and Path(path).expanduser().exists())
         location = f"{row}={Path(path).expanduser().absolute()}".lstrip("=") if is_local else path
         about = {"encoder": spec.name, "weights": spec.digest, "licence": spec.licence, "saw_tcga": spec.saw_tcga}
@@ -99,56 +101,82 @@ def _geometry(slide: Slide, settings: FeatureSettings) -> dict[str, Any]:
     return geometry | ({"patch_level": level} if down * slide.mpp * LEVEL_TOLERANCE >= settings.patch_mpp else {})
 
 # %% ../../nbs/lib/stage/extract.ipynb #184cf0ae
-def _extract_slide(extractor: Extractor, out: Path, method: str, device: str, file: SlideFile) -> Row:
+def _bag(extractor: Extractor, slide: Slide, tiling: Tiling, device: str) -> np.ndarray:
     from pleo_stage.nets.encoders import batch_size
 
-    settings, key = extractor.settings, digest(method, file.stamp())
+    encoder = _encoder(extractor, device)
+    batches = read_patches(
+        slide, tiling, extractor.settings, extractor.reference, batch=batch_size(encoder.mean.device)
+    )
+    return np.concatenate([_encode(encoder, batch) for batch in batches])
+
+
+def _extract_slide(extractor: Extractor, out: Path, method: str, device: str, file: SlideFile) -> Row:
+    settings = extractor.settings
     slide = Slide(file)
     tiling = tile_slide(slide, settings.patch_mpp, settings.patch_px, settings.min_tissue)
-    if not len(corners_px := tiling.kept_px):
+    if not len(tiling.kept_px):
         return {"status": "empty", "n_patches": 0, "mpp": slide.mpp, "reason": tiling.why_empty()}
-    encoder = _encoder(extractor, device)
-    batches = read_patches(slide, tiling, settings, extractor.reference, batch=batch_size(encoder.mean.device))
-    features = np.concatenate([_encode(encoder, batch) for batch in batches])
+    features = _bag(extractor, slide, tiling, device)
+    content = fingerprint(file.parts())
     write_features(
-        out / f"{file.slide_id}.h5", features, corners_px, extractor.identity, _geometry(slide, settings),
-        key=key, source=str(file.path), slide_mpp=slide.mpp, patch_mpp=settings.patch_mpp,
-        level_read=slide.level_for(settings.patch_mpp)[0], origin_px=slide.origin_px,
-    )  # fmt: skip
+        out / f"{file.slide_id}.h5",
+        features,
+        tiling.kept_px,
+        extractor.identity,
+        _geometry(slide, settings),
+        key=digest(method, content, file.mpp),
+        source=str(file.path.absolute()),
+        source_content=content,
+        source_stamp=stamp(file.parts()),
+        slide_mpp=slide.mpp,
+        patch_mpp=settings.patch_mpp,
+        level_read=slide.level_for(settings.patch_mpp)[0],
+        origin_px=slide.origin_px,
+    )
     return {"status": "ok", "n_patches": len(features), "mpp": slide.mpp}
 
 # %% ../../nbs/lib/stage/extract.ipynb #26d7b887
-def _finished(out: Path, method: str, file: SlideFile) -> Row | None:
-    path = out / f"{file.slide_id}.h5"
+def _finished(outputs: Outputs, method: str, file: SlideFile) -> Row | None:
+    source = outputs.sources[file.slide_id]
+    path = outputs.folder / f"{file.slide_id}.h5"
+    saved = path if path.exists() else path.with_name(f"{path.name}.stale")
     try:
-        with h5py.File(path, "r") as saved:
-            stated, count = dict(saved.attrs), len(saved.get("features", ()))
-        if stated.get("key") == digest(method, file.stamp()):
-            return {"status": "ok", "n_patches": count, "mpp": float(stated["slide_mpp"])}
-        source = Path(stated.get("source", ""))
-        if "key" not in stated or (source.exists() and not filecmp.cmp(source, file.path, shallow=False)):
-            owner = source if "key" in stated else "another tool"
-            reason = f"{path} holds the features of {owner}. Rename {file.path}, or write to another folder."
-            return {"status": "failed", "reason": reason}
-        path.replace(path.with_suffix(".stale"))
-    except OSError:
-        pass  # no file yet, or a damaged one
-    return None
+        with h5py.File(saved, "r") as stored:
+            stated = dict(stored.attrs)
+            n_patches = len(stored.get("features", ()))
+    except OSError:  # no file yet, or a damaged one
+        return None
+    touched = stated.get("source") == source.path and stated.get("source_stamp") != source.stamp
+    if touched or stated.get("key") != digest(method, source.content, file.mpp):
+        return None
+    saved.replace(path)
+    return {"status": "ok", "n_patches": n_patches, "mpp": float(stated["slide_mpp"]), "reason": stated.get("note", "")}
 
-
-def extract_features(files: list[SlideFile], out: Path, extractor: Extractor, study: StudySettings) -> pd.DataFrame:
+# %% ../../nbs/lib/stage/extract.ipynb #fc397490
+def extract_features(
+    files: list[SlideFile],
+    out: Path,
+    extractor: Extractor,
+    study: StudySettings,
+    replace: bool = False,  # whether features of other settings, or of other slides with these ids, may be replaced
+) -> pd.DataFrame:
     "Write `<slide_id>.h5` for each slide, and `slides.csv`, in `out`. Returns this run's rows of that table."
-    out, shaping = out.absolute(), {k: v for k, v in extractor.identity.items() if k not in ("encoder", "location")}
-    method = digest(shaping, extractor.settings.precision, code_digest(_extract_slide))
-    check_results_folder(out)
-    task = partial(_extract_slide, extractor, out, method, study.device)
-    status = for_each_slide(
-        task, files, study, "Features", partial(_finished, out, method), partial(_prepare, extractor, study.device)
-    )
-    for name in status.slide_id[status.status == "ok"]:
-        (out / f"{name}.stale").unlink(missing_ok=True)
-    sweep(out, status.slide_id + ".h5")
-    write_status(status, out)
+    out = out.absolute()
+    made_with = what_shapes(extractor.identity)
+    code = [code_digest(function) for function in (Slide, tile_slide, _bag, _geometry)]
+    method = digest(made_with | {"encoder": ""}, extractor.settings.precision, code)
+    with claim(out, "features", ["slides.csv", "{}.h5"], files, made_with=made_with, replace=replace) as outputs:
+        status = for_each_slide(
+            partial(_extract_slide, extractor, out, method, study.device),
+            files,
+            study,
+            "Features",
+            finished=partial(_finished, outputs, method),
+            prepare=partial(_prepare, extractor, study.device),
+        )
+        outputs.mark_stale(status.slide_id[status.status != "ok"])
+        write_status(status, out)
     return status
 
 # %% ../../nbs/lib/stage/extract.ipynb #8ac402dc

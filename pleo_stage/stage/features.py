@@ -6,22 +6,29 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
 
-from ..files import InputError, atomic, by_id, check_version, find_files, some
+from ..files import InputError, PathLike, as_path, atomic, by_id, check_version, counted, find_files, some
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['FEATURES_VERSION', 'FEATURE_SUFFIXES', 'Identity', 'write_features', 'find_features', 'read_features', 'read_places',
-           'require_same', 'BagReader']
+__all__ = ['FEATURES_VERSION', 'FEATURE_SUFFIXES', 'Identity', 'write_features', 'find_features', 'read_bag', 'read_places',
+           'require_same', 'BagReader', 'SlideFeatures', 'read_features']
 
 # %% ../../nbs/lib/stage/features.ipynb #c4076833
 FEATURES_VERSION = 1
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt", ".npy")
+_UNREAD_SUFFIXES = (".npz", ".pkl", ".pickle", ".pth")  # other tools keep features in these too
 Identity = dict[str, Any]
 
 
@@ -41,11 +48,40 @@ def write_features(
         )
         file.create_dataset("coords", data=coords_px, dtype="i8").attrs.update(geometry, name=path.stem)
 
+# %% ../../nbs/lib/stage/features.ipynb #3131f2c4
+def _holds_features(path: Path) -> bool:
+    if not h5py.is_hdf5(path):
+        return True  # reading it will say what is wrong
+    with suppress(OSError), h5py.File(path, "r") as file:
+        return "coords" not in file or "features" in file or "feats" in file
+    return True
 
-def find_features(inputs: Iterable[Path | str], out: Path | None = None) -> dict[str, Path]:
-    "The feature files in `inputs`, by slide id."
-    paths = [path for path in find_files(inputs, FEATURE_SUFFIXES, out) if path.suffix.lower() in FEATURE_SUFFIXES]
-    return by_id((path.stem, path) for path in paths)
+
+def _refuse_mixed_folders(paths: list[Path]) -> None:
+    folders: dict[Path, list[Path]] = defaultdict(list)
+    for path in paths:
+        folders[path.parent].append(path)
+    usable = [folder for folder, files in folders.items() if _holds_features(files[0])]
+    if len(usable) < len(folders):
+        other = next(folder for folder in folders if folder not in usable)
+        remedy = f"Give this folder instead: {' or '.join(map(str, usable))}." if usable else "Extract features first."
+        raise InputError(f"{other} holds the coordinates of patches, without their features. {remedy}")
+    by_slides: dict[frozenset[str], Path] = {}
+    for folder, files in folders.items():
+        first = by_slides.setdefault(frozenset(path.stem for path in files), folder)
+        if first != folder:
+            raise InputError(
+                f"{first} and {folder} hold features of slides with the same ids. Give one of these two folders."
+            )
+
+
+def find_features(inputs: PathLike | Iterable[PathLike], out: Path | None = None) -> dict[str, Path]:
+    "The feature files in `inputs`, by slide id. One in a format that we do not read is listed, and says so when read."
+    paths = find_files(inputs, FEATURE_SUFFIXES + _UNREAD_SUFFIXES, out)
+    readable = [path for path in paths if path.suffix.lower() in FEATURE_SUFFIXES]
+    _refuse_mixed_folders(readable)
+    unread = {path.stem: path for path in paths if path.suffix.lower() in _UNREAD_SUFFIXES}
+    return dict(sorted((unread | by_id((path.stem, path) for path in readable)).items()))
 
 # %% ../../nbs/lib/stage/features.ipynb #25bf9975
 def _read_h5(path: Path) -> tuple[np.ndarray, Identity]:
@@ -68,12 +104,15 @@ def _read_array(path: Path) -> np.ndarray:
     return (saved["features"] if isinstance(saved, dict) else saved).detach().float().numpy()
 
 
-def read_features(path: Path) -> tuple[np.ndarray, Identity]:
+def read_bag(path: Path) -> tuple[np.ndarray, Identity]:
     "A slide's features (N, D) as float32, and their identity. N may be 0."
+    suffix = path.suffix.lower()
+    if suffix in _UNREAD_SUFFIXES:
+        raise InputError(f"{path} is not read, since it is a {suffix} file. Save its features as .h5, .pt or .npy.")
     try:
-        is_h5 = path.suffix.lower() in (".h5", ".hdf5")
-        bag, identity = _read_h5(path) if is_h5 else (_read_array(path), {"encoder": "unknown"})
-        bag = np.atleast_2d(np.asarray(bag, "f4")[0] if bag.ndim == 3 and len(bag) == 1 else np.asarray(bag, "f4"))
+        stored, identity = _read_h5(path) if suffix in (".h5", ".hdf5") else (_read_array(path), {"encoder": "unknown"})
+        is_batch_of_one = stored.ndim == 3 and len(stored) == 1
+        bag = np.atleast_2d(np.asarray(stored[0] if is_batch_of_one else stored, "f4"))
     except (OSError, KeyError, ValueError, EOFError, AttributeError) as error:
         raise InputError(f"{path} holds no readable features ({error}). Make it again, or move it away.") from None
     if bag.ndim != 2 or not np.isfinite(bag).all():
@@ -89,9 +128,9 @@ def read_places(path: Path) -> tuple[np.ndarray, float]:
 # %% ../../nbs/lib/stage/features.ipynb #db0723b5
 def require_same(found: Identity, expected: Identity, path: Path | str, other: str) -> None:
     "Refuse features at `path` that were not made like those of `other`."
-    labels = {"location", "licence", "saw_tcga"} | (
-        {"encoder"} if found.get("weights") == expected.get("weights", 0) else set()
-    )
+    labels = {"location", "licence", "saw_tcga"}
+    if "weights" in expected and found.get("weights") == expected["weights"]:
+        labels.add("encoder")
     if keys := sorted(key for key in {*found, *expected} - labels if found.get(key) != expected.get(key)):
         differences = some((f"{key} is {found.get(key)}, not {expected.get(key)}" for key in keys), 3)
         raise InputError(f"{path} was not made like {other}: {differences}. Use one encoder and one set of settings.")
@@ -107,10 +146,56 @@ class BagReader:
         "One patient's bag: the patches of all their slides. It has no rows if the slides have none."
         bags = []
         for path in paths:
-            bag, identity = read_features(path)
+            bag, identity = read_bag(path)
             if len(bag):
                 if self.identity is None:
                     self.identity, self.owner = identity, str(path)
                 require_same(identity, self.identity, path, self.owner)
                 bags.append(bag)
         return np.concatenate(bags) if bags else np.zeros((0, 0), "f4")
+
+# %% ../../nbs/lib/stage/features.ipynb #7012d611
+@dataclass(repr=False)
+class SlideFeatures:
+    "The features of one slide."
+
+    slide_id: str
+    features: np.ndarray  # a row for each patch
+    coords: np.ndarray | None  # each patch's top-left x and y in level-0 pixels, if the file has them
+    identity: Identity
+
+    def __repr__(self) -> str:
+        patches, width = self.features.shape
+        encoder = self.identity["encoder"]
+        return f"Slide '{self.slide_id}': {patches:,} patches of {counted(width, 'feature')}, by the encoder {encoder}"
+
+    def plot(self) -> Figure:
+        "The patches in their places, coloured by their features. Without places, the features as a table of colours."
+        from sklearn.decomposition import PCA
+        from sklearn.preprocessing import minmax_scale
+
+        from pleo_stage.core.plots import panels
+
+        figure, (ax,) = panels(size=(6, 4.5))
+        if self.coords is None or min(self.features.shape) < 3:
+            ax.imshow(self.features, aspect="auto", interpolation="nearest")
+            ax.set(title=self.slide_id, xlabel="Feature", ylabel="Patch")
+            return figure
+        colours = minmax_scale(PCA(3, random_state=0).fit_transform(self.features)).clip(0, 1)
+        ax.scatter(*self.coords.T, c=colours, marker="s", s=min(400, 20_000 / len(colours)))
+        ax.set(title=self.slide_id, xlabel="x (px)", ylabel="y (px)", aspect="equal")
+        ax.invert_yaxis()
+        return figure
+
+
+def read_features(path: PathLike) -> SlideFeatures:
+    "One slide's features, from an `.h5`, `.pt` or `.npy` file."
+    path = as_path(path)
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give one slide's features, such as features/a.h5.")
+    features, identity = read_bag(path)
+    coords = None
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            coords = file["coords"][()] if "coords" in file else None
+    return SlideFeatures(path.stem, features, coords, identity)
