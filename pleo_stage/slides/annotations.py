@@ -5,9 +5,16 @@
 # %% ../../nbs/lib/slides/annotations.ipynb #4d7f967e
 from __future__ import annotations
 
+import gzip
+import logging
+import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +25,19 @@ from defusedxml import DefusedXmlException, ElementTree
 from shapely import Geometry, affinity
 
 from ..core.tables import numbers, one_spelling, read_table
-from ..files import InputError, find_files, read_json, some
+from ..files import InputError, PathLike, as_path, as_paths, counted, find_files, some
+from .qupath import OUR_MEASUREMENT, Drawn, class_name, object_type, qupath_objects
 from .reading import SLIDE_SUFFIXES, Slide, SlideFile
+from .regions import Regions, Role, role_of
+
+log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['Drawn', 'MARK_SUFFIXES', 'MAX_MARK_BYTES', 'REGION_FROM_UM2', 'ellipse', 'read_marks', 'pair_marks', 'read_all_marks']
+__all__ = ['log', 'MAX_MARK_BYTES', 'MARK_SUFFIXES', 'MAX_VERTICES', 'MAX_CROSSINGS', 'MAX_MARK_UM2', 'REGION_FROM_UM2',
+           'ellipse', 'Annotations', 'read_annotations', 'read_marks', 'read_all_marks', 'SlideNames', 'Pairing',
+           'pair_marks']
 
 # %% ../../nbs/lib/slides/annotations.ipynb #ceb89a7f
-Drawn = Iterator[tuple[str, Geometry]]
-
-
-def _class_of(properties: dict[str, Any]) -> str:
-    stated = properties.get("classification") or {}
-    if isinstance(stated, dict):
-        stated = stated.get("name") or stated.get("names") or ""
-    return ": ".join(stated) if isinstance(stated, list) else str(stated)
-
-
-def _geojson(path: Path, slide: Slide) -> Drawn:
-    content = read_json(path)
-    features = content if isinstance(content, list) else content.get("features", [content])
-    properties = [feature.get("properties") or {} for feature in features]
-    classes = [_class_of(p) for p in properties]
-    names = classes if any(classes) else [str(p.get("name") or "") for p in properties]
-    for name, feature in zip(names, features, strict=True):
-        if geometry := feature.get("nucleusGeometry", feature.get("geometry", feature)):
-            yield name, affinity.translate(shapely.geometry.shape(geometry), *slide.origin_px)
-
-# %% ../../nbs/lib/slides/annotations.ipynb #23e4e294
 def ellipse(x: float, y: float, half_width: float, half_height: float, angle_deg: float = 0) -> Geometry:
     "An ellipse as a polygon."
     return affinity.rotate(affinity.scale(shapely.Point(x, y).buffer(1, 8), half_width, half_height), angle_deg)
@@ -54,151 +46,421 @@ def ellipse(x: float, y: float, half_width: float, half_height: float, angle_deg
 def _outline(points: np.ndarray, closed: bool = True) -> Geometry:
     if len(points) < 2:
         return shapely.MultiPoint(points)
-    return shapely.make_valid(shapely.Polygon(points)) if closed and len(points) > 2 else shapely.LineString(points)
+    return shapely.Polygon(points) if closed and len(points) > 2 else shapely.LineString(points)
 
 
 def _xy(nodes: Any) -> np.ndarray:
     return np.array([[float(node.get(axis).replace(",", ".")) for axis in "XY"] for node in nodes]).reshape(-1, 2)
 
 
-def _asap(root: Any) -> Drawn:
+def _asap(root: Any) -> Iterator[Drawn]:
     for node in root.iter("Annotation"):
-        points, kind, group = _xy(node.iter("Coordinate")), node.get("Type"), node.get("PartOfGroup", "")
+        points = _xy(node.findall("Coordinates/Coordinate"))
+        kind = node.get("Type")
+        group = node.get("PartOfGroup", "")
         shape = shapely.MultiPoint(points) if kind in ("Dot", "PointSet") else _outline(points, kind != "Measurement")
-        yield "" if group == "None" else group, shape
+        yield Drawn("" if group == "None" else group, shape)
 
-# %% ../../nbs/lib/slides/annotations.ipynb #dd4b44e0
+# %% ../../nbs/lib/slides/annotations.ipynb #800499e8
+_APERIO_SHAPES = {"1": "box", "2": "ellipse", "3": "line", "4": "line"}
+
+
 def _aperio_shape(region: Any) -> Geometry:
-    points, kind = _xy(region.iter("Vertex")), region.get("Type", "0")
-    if kind in ("1", "2") and len(points) > 1:
-        low, high = points.min(0), points.max(0)
-        return ellipse(*(low + high) / 2, *(high - low) / 2) if kind == "2" else shapely.box(*low, *high)
-    return _outline(points, kind not in ("3", "4"))
+    points = _xy(region.findall("Vertices/Vertex"))
+    kind = _APERIO_SHAPES.get(region.get("Type"), "polygon")
+    if kind in ("box", "ellipse") and len(points) > 1:
+        low = points.min(0)
+        high = points.max(0)
+        return ellipse(*(low + high) / 2, *(high - low) / 2) if kind == "ellipse" else shapely.box(*low, *high)
+    return _outline(points, closed=kind != "line")
 
 
-def _aperio(root: Any) -> Drawn:
-    for layer in root.iter("Annotation"):
-        notes = [a.get("Value") or a.get("Name") for a in layer.findall("Attributes/Attribute")]
-        name = layer.get("Name") or next((note for note in notes if note != "Description"), "")
-        holes = shapely.union_all([_aperio_shape(r) for r in layer.iter("Region") if r.get("NegativeROA") == "1"])
-        for region in layer.iter("Region"):
-            if region.get("NegativeROA") != "1":
-                shape = _aperio_shape(region)
-                yield region.get("Text") or name, shape.difference(holes) if shape.area > holes.area / 1e3 else shape
+def _aperio(root: Any) -> Iterator[Drawn]:
+    for layer in root.findall("Annotation"):
+        notes = [note.get("Value") or note.get("Name") or "" for note in layer.findall("Attributes/Attribute")]
+        layer_name = layer.get("Name") or next((note for note in notes if note != "Description"), "")
+        regions = layer.findall("Regions/Region")
+        shapes = _repaired(np.array([_aperio_shape(region) for region in regions], object))
+        negative = np.array([region.get("NegativeROA") == "1" for region in regions], bool)
+        holes = shapely.union_all(shapes[negative])
+        for region, shape, is_hole in zip(regions, shapes, negative, strict=True):
+            if not is_hole:
+                yield Drawn(region.get("Text") or layer_name, shape.difference(holes) if shape.area else shape)
 
 
-def _ndpa(root: Any, slide: Slide) -> Drawn:
-    centre_nm = np.array([float(slide.properties.get(f"hamamatsu.{a}OffsetFromSlideCentre", 0)) for a in "XY"])
+def _ndpa(root: Any, slide: Slide) -> Iterator[Drawn]:
+    centre_nm = np.array([float(slide.properties.get(f"hamamatsu.{axis}OffsetFromSlideCentre", 0)) for axis in "XY"])
+    pixel_nm = 1000 * slide.mpp
     for view in root.iter("ndpviewstate"):
         for node in view.findall("annotation"):
-            places = [[float(p.findtext(a)) for a in "xy"] for p in [node, *node.iter("point")] if p.findtext("x")]
-            points = (np.reshape(places, (-1, 2)) - centre_nm) / (1000 * slide.mpp) + np.array(slide.canvas_px) / 2
-            shape = _outline(points, node.findtext("closed", "1") != "0")
-            radius_px = float(node.findtext("radius", 0)) / (1000 * slide.mpp)
-            yield view.findtext("title") or "", shape.buffer(radius_px) if radius_px else shape
+            vertices = [vertex for vertex in [node, *node.iter("point")] if vertex.findtext("x")]
+            places_nm = np.reshape([[float(vertex.findtext(axis)) for axis in "xy"] for vertex in vertices], (-1, 2))
+            points = (places_nm - centre_nm) / pixel_nm + np.array(slide.canvas_px) / 2
+            shape = _outline(points, closed=node.findtext("closed", "1") != "0")
+            radius_px = float(node.findtext("radius", 0)) / pixel_nm
+            is_circle = radius_px > 0 and len(points) == 1
+            yield Drawn(view.findtext("title") or "", shape.buffer(radius_px) if is_circle else shape)
 
 
-def _xml(path: Path, slide: Slide) -> Drawn:
-    root = ElementTree.parse(path).getroot()
-    if root.tag not in ("ASAP_Annotations", "Annotations", "annotations"):
-        raise InputError(f"{path} is XML, but not from ASAP, ImageScope or NDP.view. Export it as QuPath GeoJSON.")
-    return (
-        _ndpa(root, slide) if root.tag == "annotations" else _aperio(root) if root.tag == "Annotations" else _asap(root)
-    )
+def _xml(text: bytes, slide: Slide) -> Iterator[Drawn]:
+    root = ElementTree.fromstring(text)
+    match root.tag:
+        case "ASAP_Annotations":
+            return _asap(root)
+        case "Annotations":
+            return _aperio(root)
+        case "annotations":
+            return _ndpa(root, slide)
+    raise ValueError("it is XML, but not from ASAP, ImageScope or NDP.view")
 
-# %% ../../nbs/lib/slides/annotations.ipynb #f6dd5006
+# %% ../../nbs/lib/slides/annotations.ipynb #dd4b44e0
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 _BOX = ["xmin", "ymin", "xmax", "ymax"]
+_DOT = ["x", "y"]
+_CENTROID_PX = ["centroid_x_px", "centroid_y_px"]
+_CENTROID_UM = ["centroid_x_um", "centroid_y_um"]
+_PLACES = [_BOX, _DOT, _CENTROID_PX, _CENTROID_UM]
 _COLUMNS = {
     "label": ["class", "classification", "label", "category", "name"],
     "slide_id": ["slide_id", "slide", "image"],
-}
-
-
-def _slide_name(text: str) -> str:
-    name = unicodedata.normalize("NFC", text).casefold()
-    return name.rsplit(".", 1)[0] if name.endswith(SLIDE_SUFFIXES) else name
+    "object_type": [],
+    "stated_area": ["Area µm^2"],
+    "centroid_x_um": ["Centroid X µm", "x µm", "x um"],
+    "centroid_y_um": ["Centroid Y µm", "y µm", "y um"],
+} | {column: [] for column in [*_BOX, *_DOT, *_CENTROID_PX]}
+_SAME_SCALE_WITHIN = 0.02
 
 
 def _mark_table(path: Path) -> pd.DataFrame:
-    return read_table(path, _COLUMNS | dict.fromkeys([*_BOX, "x", "y"], ()), [_BOX, ["x", "y"]])
+    return read_table(path, _COLUMNS, _PLACES)
 
 
-def _table(path: Path, slide: Slide) -> Drawn:
+def _table_shapes(table: pd.DataFrame, path: Path, slide: Slide) -> np.ndarray:
+    columns = next(columns for columns in _PLACES if set(columns) <= set(table.columns))
+    cells = pd.concat([numbers(table, column, path) for column in columns], axis=1)
+    if (blank := cells.isna().any(axis=1)).any():
+        raise InputError(f"{path}, line {blank.idxmax()}, lacks a coordinate. Fill it in, or delete the row.")
+    places = cells.to_numpy()
+    if columns == _CENTROID_UM:
+        stated_mpp = float(slide.properties.get("openslide.mpp-x", slide.mpp))
+        if abs(stated_mpp / slide.mpp - 1) > _SAME_SCALE_WITHIN:
+            raise InputError(
+                f"{path} is in microns, but its slide states {stated_mpp:.4g} um/px and was given {slide.mpp:.4g}, "
+                "so the positions are ambiguous. Export the objects as GeoJSON, which is in pixels."
+            )
+        places = places / slide.mpp
+    if columns in (_CENTROID_PX, _CENTROID_UM):
+        places = places + slide.origin_px
+    return shapely.box(*places.T) if columns == _BOX else shapely.points(places)
+
+
+def _table(path: Path, slide: Slide) -> Iterator[Drawn]:
     table = _mark_table(path)
     if "slide_id" in table:
-        table = table[table.slide_id.map(_slide_name) == _slide_name(slide.file.slide_id)]
-    columns = _BOX if set(_BOX) <= set(table.columns) else ["x", "y"]
-    places = pd.concat([numbers(table, column, path) for column in columns], axis=1)
-    if (blank := places.isna().any(axis=1)).any():
-        raise InputError(f"{path}, line {blank.idxmax()}, lacks a coordinate. Fill it in, or delete the row.")
-    shapes = shapely.box(*places.to_numpy().T) if columns == _BOX else shapely.points(places.to_numpy())
-    return zip(table.get("label", [""] * len(table)), shapes, strict=True)
+        names = SlideNames([slide.file])
+        table = table[table.slide_id.isin([name for name in table.slide_id.unique() if names.slide_of(name)])]
+    shapes = _table_shapes(table, path, slide)
+    ours = OUR_MEASUREMENT in table
+    table = table.reindex(columns=["label", "object_type", "stated_area"], fill_value="").astype(str)
+    areas_um2 = numbers(table, "stated_area", path).fillna(0)
+    for label, stated, shape, area_um2 in zip(table.label, table.object_type, shapes, areas_um2, strict=True):
+        yield Drawn(class_name(label), shape, "", object_type(stated, ours), area_um2)
+
+# %% ../../nbs/lib/slides/annotations.ipynb #f6dd5006
+MAX_MARK_BYTES = 500 * 2**20
+_TEXT_SUFFIXES = (".geojson", ".json", ".xml", ".ndpa")
+MARK_SUFFIXES = (*_TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in _TEXT_SUFFIXES), ".zip", *_TABLE_SUFFIXES)
+_UNSUPPORTED = f"is not a kind of file that marks are read from ({', '.join(MARK_SUFFIXES)}). Export them as GeoJSON."
+
+
+def _unpacked(path: Path) -> tuple[str, bytes]:
+    "The name and the content of the file, or of the one inside it."
+    name = path.name.lower()
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(path) as archive:
+            inside = [n for n in archive.namelist() if n.lower().endswith(_TEXT_SUFFIXES) and Path(n).name[0] != "."]
+            if len(inside) != 1:
+                raise InputError(f"{path} holds {len(inside)} files of marks, not one. Unpack it, and give the folder.")
+            with archive.open(inside[0]) as member:
+                name = inside[0].lower()
+                content = member.read(MAX_MARK_BYTES + 1)
+    else:
+        with gzip.open(path) if name.endswith(".gz") else path.open("rb") as file:
+            content = file.read(MAX_MARK_BYTES + 1)
+    if len(content) > MAX_MARK_BYTES:
+        raise InputError(f"{path} holds over {MAX_MARK_BYTES >> 20} MB. Select the annotations, and export only those.")
+    return name.removesuffix(".gz"), content
 
 # %% ../../nbs/lib/slides/annotations.ipynb #77472635
-MARK_SUFFIXES = (".geojson", ".json", ".xml", ".ndpa", *_TABLE_SUFFIXES)
-MAX_MARK_BYTES = 500 * 2**20
+MAX_VERTICES = 200_000  # in one outline
+MAX_CROSSINGS = 20_000  # in one file
+_MAX_CLOSE_EDGES = 5_000_000  # pairs of edges whose boxes overlap
+_QUICK_UP_TO_VERTICES = 500
+_SAMPLED_EDGES = 32
+_MAX_COORDINATE_PX = 1e9
+
+
+def _tangles(polygon: Geometry) -> np.ndarray:
+    "About how many pairs of the polygon's edges cross, and how many others lie close."
+    xy, ring = shapely.get_coordinates(shapely.get_rings(polygon), return_index=True)
+    edges = shapely.linestrings(np.stack([xy[:-1], xy[1:]], axis=1)[ring[:-1] == ring[1:]])
+    sample = np.random.default_rng(0).permutation(len(edges))[:_SAMPLED_EDGES]
+    sampled, other = shapely.STRtree(edges).query(edges[sample])
+    apart = abs(sample[sampled] - other) > 1
+    crossing = shapely.crosses(edges[sample[sampled[apart]]], edges[other[apart]])
+    crossings = max(0, crossing.sum() - _SAMPLED_EDGES // 4)  # a few in the sample may be chance
+    return np.array([crossings, apart.sum()]) * len(edges) / len(sample) / 2
+
+
+def _repaired(shapes: np.ndarray) -> np.ndarray:
+    "Valid forms of `shapes`, each of which has one part."
+    if not (abs(shapely.get_coordinates(shapes)) < _MAX_COORDINATE_PX).all():
+        raise ValueError("a coordinate is not a number of pixels")
+    vertices = shapely.get_num_coordinates(shapes)
+    if vertices.max(initial=0) > MAX_VERTICES:
+        raise ValueError(f"an outline has {vertices.max():,} vertices, over the limit of {MAX_VERTICES:,}; simplify it")
+    doubtful = vertices > _QUICK_UP_TO_VERTICES
+    doubtful[~doubtful] = ~shapely.is_valid(shapes[~doubtful])
+    tangles = np.zeros(2)
+    for polygon in shapes[doubtful & (shapely.get_dimensions(shapes) == 2)]:
+        tangles += _tangles(polygon)
+        if (tangles > (MAX_CROSSINGS, _MAX_CLOSE_EDGES)).any():
+            raise ValueError(f"its outlines are too jagged, or cross themselves over {MAX_CROSSINGS:,} times")
+    repaired = shapes.copy()
+    repaired[doubtful] = shapely.make_valid(shapes[doubtful], method="structure")
+    return repaired
+
+# %% ../../nbs/lib/slides/annotations.ipynb #95b0fa2e
+MAX_MARK_UM2 = 1500.0
 REGION_FROM_UM2 = 5000.0
+_MARK_KINDS = ["dot", "outline"]
 
 
-def read_marks(path: Path, slide: Slide) -> pd.DataFrame:
-    "A row for each mark: `mark_id`, `label`, `kind` (`dot`, `outline`, `region` or `line`) and `geometry`."
-    if path.suffix.lower() not in MARK_SUFFIXES or path.stat().st_size > MAX_MARK_BYTES:
-        limits = f"{', '.join(MARK_SUFFIXES)}, up to {MAX_MARK_BYTES >> 20} MB"
-        raise InputError(
-            f"{path} is not a file of marks that can be read ({limits}). Export the annotations as GeoJSON."
-        )
-    reader = {".geojson": _geojson, ".json": _geojson, ".xml": _xml, ".ndpa": _xml}.get(path.suffix.lower(), _table)
+def _clean(name: str) -> str:
+    text = unicodedata.normalize("NFC", name).encode(errors="replace").decode()
+    return " ".join(text.split())
+
+
+def _parts_table(objects: list[Drawn], mpp: float) -> pd.DataFrame:
+    "A row for each part of each object, with its `kind` by dimension alone."
+    parts = np.array([drawn.shape for drawn in objects], object)
+    owners = np.arange(len(objects))
+    while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
+        parts, index = shapely.get_parts(parts, return_index=True)
+        owners = owners[index]
+    parts = _repaired(parts)
+    stated = pd.DataFrame(
+        [(_clean(drawn.label), _clean(drawn.name), drawn.object_type, drawn.area_um2) for drawn in objects],
+        columns=["label", "name", "object_type", "area_um2"],
+    ).astype({"label": str, "name": str, "object_type": str, "area_um2": float})
+    table = stated.iloc[owners].reset_index(names="object").assign(geometry=parts)
+    table["kind"] = np.array(["dot", "line", "outline"])[shapely.get_dimensions(parts)]
+    table["area_um2"] = np.maximum(table.area_um2, shapely.area(parts) * mpp**2)
+    return table[~shapely.is_empty(parts)]
+
+
+def _with_regions(parts: pd.DataFrame, region_classes: Mapping[str, str] | None) -> pd.DataFrame:
+    "`parts` with their true `kind` and `role`, and with one row for each region."
+    role = parts.label.map({label: role_of(label, region_classes).value for label in parts.label.unique()}).astype(str)
+    role[parts.object_type == "missing core"] = Role.left_out.value
+    large = parts.area_um2 > MAX_MARK_UM2
+    class_of_marks = parts.label.isin(parts.label[~large & parts.kind.isin(_MARK_KINDS)])
+    by_size = parts.area_um2 >= REGION_FROM_UM2
+    by_class = large & (role != Role.general) & ~class_of_marks
+    always = parts.label.str.endswith("*") | parts.object_type.isin(["core", "missing core"])
+    drawn_outline = (parts.kind == "outline") & (parts.object_type != "detection")
+    is_region = drawn_outline & parts.object.isin(parts.object[drawn_outline & (by_size | by_class | always)])
+
+    marks = parts[~is_region].assign(kind=parts.kind.mask(large, "too large")[~is_region], role="")
+    pieces = parts.assign(kind="region", role=role)[is_region]
+    whole = [shapely.union_all(shapes.to_numpy()) for _, shapes in pieces.groupby("object").geometry]
+    regions = pieces.drop_duplicates("object").assign(geometry=np.array(whole, object))
+    return pd.concat([marks, regions]).sort_index()
+
+# %% ../../nbs/lib/slides/annotations.ipynb #89470710
+_NEVER_MARKS = {"our detection": "were written by pleo_stage", "tile": "are tiles"}
+
+
+def _sorted_out(objects: list[Drawn], mpp: float, classes: Mapping[str, str] | None) -> tuple[pd.DataFrame, Counter]:
+    "The marks and regions among one file's objects, and how many objects were passed over for each reason."
+    passed_over = Counter(_NEVER_MARKS[drawn.object_type] for drawn in objects if drawn.object_type in _NEVER_MARKS)
+    parts = _parts_table([drawn for drawn in objects if drawn.object_type not in _NEVER_MARKS], mpp)
+    if (parts.label == "").all():
+        parts["label"] = parts.name.where((parts.object_type == "annotation") & ~parts.name.str.endswith("?"), "")
+    table = _with_regions(parts, classes)
+    detected = table.object_type == "detection"
+    if (~detected & (table.label != "") & table.kind.isin(_MARK_KINDS)).any():
+        reason = "are detections, in a file whose annotations mark nuclei"
+        unused = detected
+    else:
+        reason = "are detections without a class"
+        unused = detected & (table.label == "")
+    passed_over[reason] = table.object[unused].nunique()
+    return table[~unused], +passed_over
+
+
+def _objects(path: Path, slide: Slide) -> Iterator[Drawn]:
+    if not path.name.lower().endswith(MARK_SUFFIXES):
+        raise InputError(f"{path} {_UNSUPPORTED}")
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        return _table(path, slide)
+    name, text = _unpacked(path)
+    return qupath_objects(text, slide.origin_px) if name.endswith("json") else _xml(text, slide)
+
+
+_MALFORMED = (SyntaxError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError)
+_BADLY_PACKED = (EOFError, zlib.error, zipfile.BadZipFile)
+
+
+def _read_file(path: Path, slide: Slide, classes: Mapping[str, str] | None) -> tuple[pd.DataFrame, Counter]:
     try:
-        rows = [
-            (" ".join(unicodedata.normalize("NFC", name).split()), part)
-            for name, shape in reader(path, slide)
-            for part in shapely.get_parts(shapely.get_parts(shape))
-            if not part.is_empty
-        ]
-        shapes = np.array([shape for _, shape in rows], object)
-        if not (abs(shapely.get_coordinates(shapes)) < 1e9).all():
-            raise ValueError("a coordinate is not a number of pixels")
-        shapes = shapely.make_valid(shapes, method="structure")
+        with np.errstate(all="ignore"):
+            return _sorted_out(list(_objects(path, slide)), slide.mpp, classes)
     except DefusedXmlException:
         raise InputError(f"{path} declares XML entities, which are never expanded. Export it again.") from None
-    except (
-        SyntaxError,
-        ValueError,
-        TypeError,
-        KeyError,
-        IndexError,
-        AttributeError,
-        shapely.errors.ShapelyError,
-    ) as error:
-        raise InputError(f"{path} holds malformed annotations ({error}). Export it again.") from None
-    kind = np.array(["dot", "line", "outline"])[shapely.get_dimensions(shapes)]
-    kind[shapely.area(shapes) * slide.mpp**2 >= REGION_FROM_UM2] = "region"
-    ids, labels = [str(i + 1) for i in range(len(rows))], [name for name, _ in rows]
-    return pd.DataFrame({"mark_id": ids, "label": labels, "kind": kind, "geometry": shapes}).astype(
-        {"mark_id": str, "label": str}
-    )
+    except (OSError, *_BADLY_PACKED) as error:
+        raise InputError(f"{path} cannot be read ({error}). Check the path, or copy the file again.") from None
+    except (*_MALFORMED, shapely.errors.ShapelyError) as error:
+        raise InputError(f"{path} cannot be used as marks ({str(error)[:200]}). Mend it, or export it again.") from None
 
-# %% ../../nbs/lib/slides/annotations.ipynb #7a643e84
-def pair_marks(source: Path, files: list[SlideFile], out: Path | None = None) -> dict[str, list[Path]]:
-    "The files of marks in `source`, by slide id."
-    ids, paired = {_slide_name(file.slide_id): file.slide_id for file in files}, defaultdict(list)
-    for path in find_files([source], MARK_SUFFIXES, out):
-        names = [_slide_name(path.stem)]
-        if source.is_file() and path.suffix.lower() in _TABLE_SUFFIXES and "slide_id" in (table := _mark_table(path)):
-            names = list(table.slide_id.map(_slide_name).unique())
-        elif source.is_file() and len(files) == 1:
-            names = list(ids)
-        for name in ids.keys() & set(names):
-            paired[ids[name]].append(path.absolute())
-    if not paired:
-        raise InputError(
-            f"No marks in {source} pair with a slide. Name each file after its slide: {some(ids.values(), 3)}."
-        )
-    return dict(sorted(paired.items()))
+# %% ../../nbs/lib/slides/annotations.ipynb #f753327f
+@dataclass
+class Annotations:
+    "All that was drawn on one slide."
+
+    marks: pd.DataFrame  # `kind` is dot, outline, region, line or too large; only a region has a `role`
+    notes: list[str]  # what was passed over, and why
+    mpp: float
+
+    @cached_property
+    def regions(self) -> Regions:
+        return Regions(self.marks, self.mpp)
+
+
+def read_annotations(
+    paths: PathLike | Iterable[PathLike], slide: Slide, region_classes: Mapping[str, str] | None = None
+) -> Annotations:
+    "The marks and regions of one slide from all of its files, numbered in one run."
+    tables = []
+    notes = []
+    for path in as_paths(paths):
+        table, passed_over = _read_file(path, slide, region_classes)
+        tables.append(table)
+        for reason, count in passed_over.items():
+            notes.append(f"{path.name}: {counted(count, 'object')} not used. Objects that {reason} are not marks.")
+        if table.empty and not passed_over:
+            notes.append(f"{path.name} holds no marks for this slide.")
+    columns = ["label", "kind", "name", "role", "geometry"]
+    marks = pd.concat(tables, ignore_index=True)[columns] if tables else pd.DataFrame(columns=columns)
+    marks.insert(0, "mark_id", marks.index + 1)
+    marks["label"] = one_spelling(marks.label)
+    return Annotations(marks.astype(dict.fromkeys(marks.columns.drop("geometry"), str)), notes, slide.mpp)
+
+
+def read_marks(paths: PathLike | Iterable[PathLike], slide: Slide) -> pd.DataFrame:
+    "A row for each mark and region of one slide: `mark_id`, `label`, `kind`, `name`, `role` and `geometry`."
+    return read_annotations(paths, slide).marks
 
 
 def read_all_marks(paths: list[Path], slide: Slide) -> pd.DataFrame:
     "The marks of one slide from all of its files, numbered in one run."
-    marks = pd.concat([read_marks(path, slide) for path in paths], ignore_index=True)
-    return marks.assign(mark_id=(marks.index + 1).astype(str), label=one_spelling(marks.label))
+    return read_marks(paths, slide)
+
+# %% ../../nbs/lib/slides/annotations.ipynb #7a643e84
+_CONTENTS = re.compile(r"[._ -](tumou?r|regions?|marks|annotations?|objects|part\d+)$")
+
+
+def _comparable(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold().strip()
+
+
+class SlideNames:
+    "The names by which files and tables may call some slides."
+
+    def __init__(self, files: list[SlideFile]) -> None:
+        short = {_comparable(file.slide_id).removesuffix(".ome"): file.slide_id for file in files}
+        self.ids = short | {_comparable(file.slide_id): file.slide_id for file in files}
+
+    def slide_of(self, name: str) -> str | None:
+        "The id of the slide that `name` means, if there is one."
+        whole = _comparable(name)
+        image = whole.rpartition(" - ")[0]  # QuPath adds a series, as in "a.ome.tif - Image0"
+        for candidate in (whole, _CONTENTS.sub("", whole), image if image.endswith(SLIDE_SUFFIXES) else whole):
+            bare = candidate.rpartition(".")[0].strip() if candidate.endswith(SLIDE_SUFFIXES) else candidate
+            if found := self.ids.get(candidate) or self.ids.get(bare):
+                return found
+        return None
+
+# %% ../../nbs/lib/slides/annotations.ipynb #77e494c6
+_OTHER_MARK_SUFFIXES = (
+    ".qpdata",
+    ".gz",
+    ".7z",
+    ".roi",
+    ".xls",
+    ".ods",
+    ".annotations",
+    ".anno",
+    ".mld",
+    ".shp",
+    ".wkt",
+)
+
+
+class Pairing(dict[str, list[Path]]):
+    "The files of marks by slide id."
+
+    unused: dict[Path, str]  # the files, or parts of tables, that pair with no slide, with the reason
+    unmarked: list[str]  # the slides without marks
+
+
+def _named_slides(path: Path) -> list[str] | None:
+    "The slides that a table names in its own column. None for any other file."
+    if path.suffix.lower() not in _TABLE_SUFFIXES:
+        return None
+    try:
+        table = _mark_table(path)
+    except InputError:
+        return None  # if its name pairs with a slide, reading it there says what is wrong
+    return list(table.slide_id.unique()) if "slide_id" in table else None
+
+
+def _slides_of(path: Path, names: SlideNames, only_slide: str | None) -> tuple[set[str], str]:
+    "The slides that `path` has marks for, and why any of it is not used."
+    if not path.name.lower().endswith(MARK_SUFFIXES):
+        return set(), f"It {_UNSUPPORTED}"
+    if (named := _named_slides(path)) is not None:
+        slides = {name: names.slide_of(name) for name in named}
+        strangers = [f"'{name}'" for name, slide_id in slides.items() if slide_id is None]
+        reason = f"Its rows for {some(strangers)} pair with no slide that was given." if strangers else ""
+        return {slide_id for slide_id in slides.values() if slide_id}, reason if named else "It has no rows."
+    stem = re.sub(r"(\.(geojson|json|xml|ndpa))?\.\w+$", "", path.name, flags=re.IGNORECASE)
+    if slide_id := only_slide or names.slide_of(stem):
+        return {slide_id}, ""
+    return set(), "Its name pairs with no slide that was given. Name it after its slide."
+
+
+def pair_marks(source: PathLike, files: list[SlideFile], out: Path | None = None) -> Pairing:
+    "Pair the file or folder of marks at `source` with slides, and say what is left over on either side."
+    only_slide = files[0].slide_id if len(files) == 1 and as_path(source).is_file() else None
+    names = SlideNames(files)
+    paired: dict[str, list[Path]] = {}
+    unused = {}
+    for path in find_files(source, MARK_SUFFIXES + _OTHER_MARK_SUFFIXES, out):
+        slide_ids, reason = _slides_of(path, names, only_slide)
+        for slide_id in slide_ids:
+            paired.setdefault(slide_id, []).append(path.absolute())
+        if reason:
+            unused[path.absolute()] = reason
+    if not paired:
+        reasons = "".join(f" {path.name}: {reason}" for path, reason in list(unused.items())[:3])
+        wanted = some((file.slide_id for file in files), 3)
+        raise InputError(f"No marks in {source} pair with a slide.{reasons} Name each file after its slide: {wanted}.")
+    pairing = Pairing(sorted(paired.items()))
+    pairing.unused = unused
+    pairing.unmarked = [file.slide_id for file in files if file.slide_id not in paired]
+    for path, reason in unused.items():
+        log.warning(f"Marks not used: {path.name}. {reason}")
+    if pairing.unmarked:
+        log.warning(f"No marks for {counted(len(pairing.unmarked), 'slide')}: {some(pairing.unmarked, 20)}.")
+    return pairing
