@@ -49,7 +49,11 @@ def _usual(study: Study, chapter: str, name: str) -> bool:
         "08_pleomorphism": bool(cohort.marks or cohort.grades),
         "09_case": False,
     }
-    return name in study.fitting(chapter) and wanted.get(chapter, True)
+    usual = name in study.fitting(chapter) and wanted.get(chapter, True)
+    if usual and study.lacks_table(name) and not CHAPTERS[chapter].fits(cohort.model_copy(update={"clinical": None})):
+        log.warning(f"{chapter} needs a clinical table for '{name}', and {cohort.clinical} does not exist.")
+        return False
+    return usual
 
 
 def plan_runs(study: Study, notebooks: Iterable[str] = (), cohort: str | None = None) -> list[tuple[str, str]]:

@@ -17,10 +17,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from .files import InputError, PathLike, as_path, check_version
 
 # %% auto #0
-__all__ = ['SETTINGS_VERSION', 'Names', 'Numbers', 'Pairs', 'Share', 'Count', 'Positive', 'Candidate', 'AttributeMethod', 'PAPER',
-           'Section', 'StudySettings', 'CohortSettings', 'FeatureSettings', 'FinetuneSettings', 'MilSettings',
-           'ExternalSettings', 'NucleiSettings', 'ClassSettings', 'SpreadSettings', 'AttributeSettings', 'CaseSettings',
-           'PleomorphismSettings', 'Settings', 'suggest', 'changed', 'load_settings']
+__all__ = ['SETTINGS_VERSION', 'Names', 'Numbers', 'Pairs', 'Share', 'Count', 'Positive', 'RegionClass', 'Candidate',
+           'AttributeMethod', 'PAPER', 'Section', 'StudySettings', 'CohortSettings', 'FeatureSettings',
+           'FinetuneSettings', 'MilSettings', 'ExternalSettings', 'NucleiSettings', 'ClassSettings', 'SpreadSettings',
+           'AttributeSettings', 'CaseSettings', 'PleomorphismSettings', 'Settings', 'suggest', 'changed',
+           'load_settings']
 
 # %% ../nbs/lib/settings.ipynb #9e2047c8
 SETTINGS_VERSION = 1
@@ -45,6 +46,9 @@ Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
+RegionClass = Annotated[
+    str, Field(pattern=r"(?i)^(tumou?r|normal|necrosis|ignore\*?|stroma|immune cells|other|region\*?)$")
+]
 Candidate = Annotated[str, Field(pattern="^(frozen|full|lora) .")]
 
 
@@ -153,6 +157,7 @@ class NucleiSettings(Section):
     patch_px: int = Field(default=0, ge=0, le=8192)  # 0 for the segmenter's own
     stride_px: int = Field(default=0, ge=0)
     merge_iou: Share = 0.5
+    region_classes: Annotated[dict[str, RegionClass], BeforeValidator(_pairs)] = {}
 
 
 class ClassSettings(Section):

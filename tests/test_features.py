@@ -1,5 +1,6 @@
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,12 +16,13 @@ from helpers import BIN, cli, read_text_table, tissue, write_tiff
 from pleo_stage import commands
 from pleo_stage.files import InputError
 from pleo_stage.settings import load_settings
-from pleo_stage.stage.features import BagReader, read_bag
+from pleo_stage.stage.features import BagReader, find_features, read_bag
 from pleo_stage.study.demo_tissue import write_slide
 
 
-def extract(slides, out, **features):
-    return commands.features([slides], out, load_settings(features={"encoder": "resnet18"} | features))
+def extract(slides, out, replace=False, **features):
+    settings = load_settings(features={"encoder": "resnet18"} | features)
+    return commands.features(slides, out, settings, replace=replace)
 
 
 def written(out):
@@ -66,7 +68,7 @@ def test_only_what_changed_is_recomputed(slides, tmp_path):
 
     def redone(**settings):
         before = written(out) if out.exists() else {}
-        extract(slides, out, encoder=f"resnet18={weights}", **settings)
+        extract(slides, out, replace=True, encoder=f"resnet18={weights}", **settings)
         return {name for name, when in written(out).items() if before.get(name) != when}
 
     torch.save(state, weights)
@@ -77,21 +79,59 @@ def test_only_what_changed_is_recomputed(slides, tmp_path):
     assert len(redone(stain="patch")) == 3 and not redone(stain="patch")
 
 
-def test_a_slide_that_now_fails_leaves_no_features_to_train_on(slides, tmp_path):
-    extract(slides, tmp_path / "out")
+def test_a_slide_that_goes_bad_leaves_no_features_to_train_on_until_it_is_mended(slides, tmp_path):
+    extract(slides, out := tmp_path / "out")
+    before, content = written(out), (slides / "007.svs").read_bytes()
     (slides / "007.svs").write_bytes(b"")
-    extract(slides, tmp_path / "out")
-    assert set(written(tmp_path / "out")) == {"a.1", "a.2"} and (tmp_path / "out/007.stale").exists()
+    extract(slides, out)
+    assert set(written(out)) == {"a.1", "a.2"}
+    assert (out / "007.h5.stale").exists()
+    (slides / "007.svs").write_bytes(content)
+    extract(slides, out)
+    assert written(out).keys() == before.keys()
+    assert not (out / "007.h5.stale").exists()
+
+
+def test_a_slide_is_known_by_its_content(slides, tmp_path):
+    extract(slides, out := tmp_path / "out")
+    before = written(out)
+    shutil.copytree(slides, tmp_path / "moved", copy_function=shutil.copyfile)
+    shutil.rmtree(slides)
+    write_slide(tmp_path / "other/007.svs", tissue(448, seed=9), 4.0)
+    with pytest.raises(InputError, match="another slide called '007'"):
+        extract(tmp_path / "other", out)
+    assert set(extract(str(tmp_path / "moved"), str(out)).status) == {"ok"}
+    assert written(out) == before
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_other_settings_are_refused_also_for_new_slides(slides, tmp_path, has_record):
+    extract(slides / "007.svs", out := tmp_path / "out")
+    if not has_record:
+        shutil.rmtree(out / ".pleo_stage")
+    before = written(out)
+    for name in ("007.svs", "a.1.svs"):
+        with pytest.raises(InputError, match="made with stain = slide, not none"):
+            extract(slides / name, out, stain="none")
+    extract(slides, out)
+    assert before.items() < written(out).items()
 
 
 def test_other_peoples_files_are_not_overwritten(slides, tmp_path):
-    extract(slides, out := tmp_path / "out")
-    before = written(out)
-    write_slide(tmp_path / "other/007.svs", tissue(448, seed=9), 4.0)
-    assert "holds the features of" in extract(tmp_path / "other", out).reason[0] and written(out) == before
+    with h5py.File(tmp_path / "007.h5", "w") as file:
+        file["features"] = np.ones((2, 2))
+    with pytest.raises(InputError, match="007.h5 was not written by pleo_stage"):
+        extract(slides, tmp_path)
     (slides / "slides.csv").write_text("slide_id,patient_id,stage\n")
     with pytest.raises(InputError, match="would be overwritten"):
         extract(slides, slides)
+
+
+def test_a_name_with_a_trailing_space_has_one_row(slides, tmp_path):
+    (slides / "007.svs").rename(slides / "=007 .svs")
+    for _ in range(2):
+        extract(slides, tmp_path / "out")
+    assert len(read_text_table(tmp_path / "out/slides.csv")) == 3
 
 
 def test_a_killed_run_resumes_to_the_same_files(many, tmp_path):
@@ -102,7 +142,8 @@ def test_a_killed_run_resumes_to_the_same_files(many, tmp_path):
     before = written(tmp_path)
     extract(slides, tmp_path)
     assert len(before) < 12 and before.items() <= written(tmp_path).items()
-    assert {p.name: p.read_bytes() for p in tmp_path.iterdir()} == {p.name: p.read_bytes() for p in expected.iterdir()}
+    resumed, undisturbed = ({p.name: p.read_bytes() for p in f.iterdir() if p.is_file()} for f in (tmp_path, expected))
+    assert resumed == undisturbed
 
 
 def test_a_full_disk_leaves_nothing_that_counts_as_done(slides, tmp_path):
@@ -206,6 +247,27 @@ def test_bad_bags_are_named(tmp_path, content):
     np.save(tmp_path / "bad.npy", content)
     with pytest.raises(InputError, match="bad.npy"):
         read_bag(tmp_path / "bad.npy")
+
+
+def test_other_tools_folders_are_refused_with_the_subfolder_to_give(tmp_path):
+    for name in ("clam/h5_files/a.h5", "trident/features_uni/a.h5", "trident/patches/a_patches.h5"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        with h5py.File(tmp_path / name, "w") as file:
+            file["coords"] = np.zeros((3, 2))
+            if "patches" not in name:
+                file["features"] = np.ones((3, 4))
+    (tmp_path / "clam/pt_files").mkdir()
+    torch.save(torch.ones(3, 4), tmp_path / "clam/pt_files/a.pt")
+    with pytest.raises(InputError, match="h5_files and .*pt_files .* Give one"):
+        find_features(tmp_path / "clam")
+    with pytest.raises(InputError, match="Give this folder instead: .*features_uni"):
+        find_features(tmp_path / "trident")
+
+
+def test_a_bag_in_a_format_that_is_not_read_is_named(tmp_path):
+    np.savez(tmp_path / "a.npz", np.ones((3, 4)))
+    with pytest.raises(InputError, match="a.npz is not read"):
+        read_bag(find_features(tmp_path)["a"])
 
 
 def test_a_real_slide(data, tmp_path):

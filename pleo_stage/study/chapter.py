@@ -100,7 +100,7 @@ class Chapter:
     @property
     def given(self) -> CohortSettings:
         "The cohort's own section of the settings."
-        return self.settings.cohorts[self._cohort]
+        return self.study.cohort(self._cohort, self.name)
 
     def save(self) -> None:
         "Write the report. The last one stays in place until this one is whole."

@@ -105,24 +105,36 @@ class Study:
         "The cohorts that have what `chapter` needs."
         return [name for name, cohort in self.settings.cohorts.items() if CHAPTERS[chapter].fits(cohort)]
 
+    def lacks_table(self, name: str) -> bool:
+        "Whether a cohort's settings name a clinical table that is not there yet."
+        cohort = self.settings.cohorts[name]
+        return cohort.clinical is not None and not cohort.generated and not cohort.clinical.exists()
+
+    def _refuse_unfit(self, name: str, chapter: str) -> None:
+        if name in self.fitting(chapter):
+            return
+        fault = (
+            f"lacks what {chapter} needs: {CHAPTERS[chapter].needs}"
+            if name in self.settings.cohorts
+            else "is not there"
+        )
+        others = some(self.fitting(chapter), 20) or "none"
+        raise InputError(
+            f"Cohort '{name}' in {self.folder / 'settings.ini'} {fault}. Cohorts that fit: {others}. "
+            f"Or describe yours under [cohort:{name}]."
+        )
+
     def cohort(self, name: str, chapter: str) -> CohortSettings:
         "The settings of a cohort, once it is known to have what `chapter` needs."
-        if name not in self.fitting(chapter):
-            fault = (
-                f"lacks what {chapter} needs: {CHAPTERS[chapter].needs}"
-                if name in self.settings.cohorts
-                else "is not there"
-            )
-            others = some(self.fitting(chapter), 20) or "none"
-            raise InputError(
-                f"Cohort '{name}' in {self.folder / 'settings.ini'} {fault}. Cohorts that fit: {others}. "
-                f"Or describe yours under [cohort:{name}]."
-            )
+        self._refuse_unfit(name, chapter)
         cohort = self.settings.cohorts[name]
         if cohort.generated:
             from pleo_stage.study.demo_cohorts import WRITERS
 
             cached(self.folder / "data" / cohort.generated, WRITERS[cohort.generated])
+        without_table = cohort.model_copy(update={"clinical": None})
+        if self.lacks_table(name) and CHAPTERS[chapter].fits(without_table):
+            cohort = without_table
         for key, path in cohort:
             if isinstance(path, Path) and not path.exists():
                 raise InputError(
