@@ -5,48 +5,53 @@
 # %% ../../nbs/lib/nuclei/compact.ipynb #5ada2ada
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from torch import nn
 
 from ..nets.devices import fast_dtype
+from ..nets.int8 import save_int8
 from ..nets.quick_networks import fold_batch_norms
 from ..nets.weights import load_strictly, read_tensors
+from .instances import in_whole_cells
 
 # %% auto #0
-__all__ = ['NET_MPP', 'OFFSET_UNIT_PX', 'Output', 'CompactNet', 'read_compact', 'for_inference', 'run_network', 'landings',
-           'instances']
+__all__ = ['Output', 'CompactNet', 'read_compact', 'for_inference', 'run_network', 'ScoutNet', 'save_for_processors']
 
-# %% ../../nbs/lib/nuclei/compact.ipynb #1de15a1b
-NET_MPP = 0.5
-OFFSET_UNIT_PX = 4.0  # offsets are predicted in this unit, to keep them near 1
+# %% ../../nbs/lib/nuclei/compact.ipynb #963b37e8
+def _centred(rgb: torch.Tensor) -> torch.Tensor:
+    return (rgb - 160) / 64
 
 
 def _conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Conv2d(inputs, outputs, size, stride, (size - 1) // 2, bias=False)
+
+
+def _layer(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(_conv(inputs, outputs, size, stride), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
 class _Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
-        self.conv1, self.bn1 = _conv(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = _conv(outputs, outputs), nn.BatchNorm2d(outputs)
+        self.conv1 = _conv(inputs, outputs, 3, stride)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = _conv(outputs, outputs)
+        self.bn2 = nn.BatchNorm2d(outputs)
         shortcut = [_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)] if stride > 1 else []
         self.downsample = nn.Sequential(*shortcut)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).add_(self.downsample(x)).relu_()
+        change = self.bn1(self.conv1(x)).relu_()
+        change = self.bn2(self.conv2(change))
+        return change.add_(self.downsample(x)).relu_()
 
-
-def _layer(inputs: int, outputs: int, size: int = 3) -> nn.Sequential:
-    return nn.Sequential(_conv(inputs, outputs, size), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-# %% ../../nbs/lib/nuclei/compact.ipynb #b641fde0
+# %% ../../nbs/lib/nuclei/compact.ipynb #1de15a1b
 class Output(NamedTuple):
     maps: torch.Tensor  # (N, 4, H, W): nucleus logit, x and y offset to the centre, centre logit
     features: torch.Tensor  # (N, 128, H/4, W/4)
@@ -57,23 +62,27 @@ class CompactNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(3, 64, 7, 2), nn.BatchNorm2d(64)
+        self.conv1 = _conv(3, 64, 7, 2)
+        self.bn1 = nn.BatchNorm2d(64)
         self.layer1 = nn.Sequential(_Residual(64, 64), _Residual(64, 64))
         self.layer2 = nn.Sequential(_Residual(64, 128), _Residual(128, 128))
         self.layer3 = nn.Sequential(_Residual(128, 256), _Residual(256, 256))
-        self.narrow3, self.merge2 = _layer(256, 128, 1), _layer(128, 128)
-        self.narrow2, self.merge1 = _layer(128, 64, 1), nn.Sequential(_layer(64, 64), _layer(64, 64))
+        self.narrow3 = _layer(256, 128, 1)
+        self.merge2 = _layer(128, 128)
+        self.narrow2 = _layer(128, 64, 1)
+        self.merge1 = nn.Sequential(_layer(64, 64), _layer(64, 64))
         self.head = nn.Sequential(nn.Conv2d(64, 16, 3, padding=1), nn.PixelShuffle(2))
-        self.kind = nn.Conv2d(128, 3, 1)
+        self.kind = nn.Conv2d(128, 3, 1)  # never run, but part of stored weights and classifiers
 
     def early(self, rgb: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         "The encoder's first two stages."
-        fine = self.layer1(self.bn1(self.conv1((rgb - 160) / 64)).relu_())
+        fine = self.layer1(self.bn1(self.conv1(_centred(rgb))).relu_())
         return fine, self.layer2(fine)
 
     def forward(self, rgb: torch.Tensor) -> Output:
         fine, middle = self.early(rgb)
-        middle = self.merge2(nn.functional.interpolate(self.narrow3(self.layer3(middle)), scale_factor=2) + middle)
+        coarse = self.narrow3(self.layer3(middle))
+        middle = self.merge2(nn.functional.interpolate(coarse, scale_factor=2) + middle)
         fine = self.merge1(nn.functional.interpolate(self.narrow2(middle), scale_factor=2) + fine)
         return Output(self.head(fine), middle)
 
@@ -94,41 +103,35 @@ def for_inference(network: CompactNet, device: torch.device) -> CompactNet:
 @torch.inference_mode()
 def run_network(network: CompactNet, rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The maps (H, W, 4) and features (H/4, W/4, 128) of one image at 0.5 um/px."
-    height, width = rgb.shape[:2]
-    padded = np.pad(rgb, ((0, -height % 8), (0, -width % 8), (0, 0)), "symmetric")
-    output = network(torch.from_numpy(padded)[None].permute(0, 3, 1, 2).to(network.conv1.weight))
+    batch = torch.from_numpy(in_whole_cells(rgb))[None].permute(0, 3, 1, 2)
+    output = network(batch.to(network.conv1.weight))
     maps, features = (part[0].permute(1, 2, 0).float().cpu().numpy() for part in output)
+    height, width = rgb.shape[:2]
     return np.ascontiguousarray(maps[:height, :width]), features
 
 # %% ../../nbs/lib/nuclei/compact.ipynb #98a9220f
-def landings(maps: np.ndarray, jumps: int = 3) -> np.ndarray:
-    "Where each pixel's centre is thought to be: (H, W, 2), x then y."
-    height, width = maps.shape[:2]
-    offsets = np.ascontiguousarray(maps[..., 1:3]) * np.float32(OFFSET_UNIT_PX)
-    at = np.dstack(np.meshgrid(np.arange(width, dtype="f4"), np.arange(height, dtype="f4"))) + offsets
-    for _ in range(jumps - 1):
-        at += cv2.remap(offsets, at, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_CONSTANT)
-    return at
+class ScoutNet(nn.Module):
+    "Input: RGB from 0 to 255 at 1 um/px. Output: for every fourth pixel each way, the logit of a nucleus."
 
-# %% ../../nbs/lib/nuclei/compact.ipynb #e0e49ab5
-_SEED_VOTES, _REACH_PX, _LEAST_PX, _LEAST_CENTRE_LOGIT = 6, 5, 12, -0.3
+    def __init__(self) -> None:
+        super().__init__()
+        layers = [_layer(3, 16, 4, 2), _layer(16, 32, 4, 2), _layer(32, 32), _layer(32, 32)]
+        self.layers = nn.Sequential(*(part for layer in layers for part in layer), nn.Conv2d(32, 1, 1))
+
+    def forward(self, rgb: torch.Tensor) -> tuple[torch.Tensor]:
+        return (self.layers(_centred(rgb)),)
+
+# %% ../../nbs/lib/nuclei/compact.ipynb #a6f482cc
+class _ForImages(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, rgb: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs = self.network(rgb[None].permute(0, 3, 1, 2).float())
+        return tuple(output.permute(0, 2, 3, 1)[0] for output in outputs)
 
 
-def instances(maps: np.ndarray) -> np.ndarray:
-    "The label map of `maps`, at twice their resolution."
-    (height, width), logit = maps.shape[:2], np.ascontiguousarray(maps[..., 0])
-    near = np.flatnonzero(logit > -1.5)  # a little beyond the rim, for the enlargement
-    inside = logit.ravel()[near] > 0
-    x, y = landings(maps).reshape(-1, 2)[near].round().astype(int).clip(0, (width - 1, height - 1)).T
-    votes = np.bincount((y * width + x)[inside], minlength=logit.size).reshape(logit.shape).astype("f4")
-    not_seed = cv2.boxFilter(votes, -1, (3, 3), normalize=False) < _SEED_VOTES
-    distance_px, nearest = cv2.distanceTransformWithLabels(not_seed.view(np.uint8), cv2.DIST_L2, 3)
-    owner = np.where(distance_px[y, x] < _REACH_PX, nearest[y, x], 0)
-    centred = inside & (maps.reshape(-1, 4)[near, 3] > _LEAST_CENTRE_LOGIT)
-    area_px, centres = (np.bincount(owner, pixels, nearest.max() + 1) for pixels in (inside, centred))
-    kept = (area_px >= _LEAST_PX) & (centres > 0) & (np.arange(len(area_px)) > 0)
-    labels = np.zeros(logit.shape, np.int32)
-    labels.ravel()[near] = (kept.cumsum() * kept)[owner]
-    return cv2.resize(labels, None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST) * (
-        cv2.resize(logit, None, fx=2, fy=2) > 0
-    )
+def save_for_processors(network: CompactNet | ScoutNet, images: Sequence[np.ndarray], path: Path) -> None:
+    "Write `network` in eight bits, with the ranges that it has on `images`."
+    save_int8(_ForImages(network), images, path, free_axes=(0, 1))

@@ -20,7 +20,8 @@ from tqdm import tqdm
 from ..files import atomic
 from ..nets.devices import Learner, autocast, pick_device
 from ..nets.weights import save_weights
-from .compact import NET_MPP, OFFSET_UNIT_PX, CompactNet, landings, run_network
+from .compact import CompactNet, run_network
+from .instances import NET_MPP, OFFSET_UNIT_PX, predicted_centres
 from .training_sets import Example
 
 # %% auto #0
@@ -57,7 +58,7 @@ def from_dots(example: Example, network: CompactNet) -> Lesson:
     logit = (maps[..., 0] + run_network(network, example.rgb[::-1, ::-1])[0][::-1, ::-1, 0]) / 2
     dots = example.dots_px - 0.5
     tree, (height, width) = KDTree(dots), logit.shape
-    landed_px, dot = tree.query(landings(maps, jumps=1))
+    landed_px, dot = tree.query(predicted_centres(maps, jumps=1))
     away_px, nearest = tree.query(np.dstack(np.meshgrid(np.arange(width), np.arange(height))))
     labels = np.where(logit > -0.2, np.where(landed_px < 9, dot + 1, -1), 0)
     missed = (np.bincount(labels.clip(0).ravel(), minlength=len(dots) + 1) < 15)[nearest + 1]

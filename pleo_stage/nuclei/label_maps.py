@@ -14,15 +14,19 @@ import shapely
 from scipy import ndimage
 
 # %% auto #0
-__all__ = ['overlaps', 'Blob', 'blobs_of', 'bounds', 'paint_blobs', 'outlines', 'rasterise']
+__all__ = ['overlaps', 'Blob', 'numbered_blobs', 'blobs_of', 'bounds', 'paint_blobs', 'outlines', 'rasterise']
 
 # %% ../../nbs/lib/nuclei/label_maps.ipynb #c167f0f8
 def overlaps(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "Each pair of labels that share pixels, and its intersection over union."
-    both, base = (first > 0) & (second > 0), int(second.max(initial=0)) + 1
-    pairs, shared = np.unique(first[both].astype(np.int64) * base + second[both], return_counts=True)
-    a, b = np.divmod(pairs, base)
-    return a, b, shared / (np.bincount(first.ravel())[a] + np.bincount(second.ravel())[b] - shared)
+    in_first = first > 0
+    in_second = second > 0
+    both = in_first & in_second
+    base = int(second.max(initial=0)) + 1
+    pairs, shared_px = np.unique(first[both].astype(np.int64) * base + second[both], return_counts=True)
+    of_first, of_second = np.divmod(pairs, base)
+    union_px = np.bincount(first[in_first])[of_first] + np.bincount(second[in_second])[of_second] - shared_px
+    return of_first, of_second, shared_px / union_px
 
 # %% ../../nbs/lib/nuclei/label_maps.ipynb #e5a6eff7
 class Blob(NamedTuple):
@@ -34,19 +38,30 @@ class Blob(NamedTuple):
 
     def window(self, x: int = 0, y: int = 0) -> tuple[slice, slice]:
         "Where the mask lies in an array whose corner is at `x`, `y`."
-        return slice(self.y - y, self.y - y + len(self.mask)), slice(self.x - x, self.x - x + self.mask.shape[1])
+        height, width = self.mask.shape
+        return slice(self.y - y, self.y - y + height), slice(self.x - x, self.x - x + width)
+
+
+def numbered_blobs(labels: np.ndarray) -> dict[int, Blob]:
+    "The nuclei of a label map, by their numbers."
+    if not (last := int(labels.max(initial=0))):
+        return {}
+    boxes = enumerate(ndimage.find_objects(labels, last), start=1)
+    return {number: Blob(box[1].start, box[0].start, labels[box] == number) for number, box in boxes if box}
 
 
 def blobs_of(labels: np.ndarray) -> list[Blob]:
     "The nuclei of a label map, in order of their numbers."
-    boxes = enumerate(ndimage.find_objects(labels), start=1)
-    return [Blob(box[1].start, box[0].start, labels[box] == number) for number, box in boxes if box]
+    return list(numbered_blobs(labels).values())
 
 
 def bounds(blobs: Sequence[Blob]) -> tuple[int, int, int, int]:
     "Left, top, right and bottom of the box around `blobs`."
-    left, top = min(b.x for b in blobs), min(b.y for b in blobs)
-    return left, top, max(b.x + b.mask.shape[1] for b in blobs), max(b.y + len(b.mask) for b in blobs)
+    left = min(blob.x for blob in blobs)
+    top = min(blob.y for blob in blobs)
+    right = max(blob.x + blob.mask.shape[1] for blob in blobs)
+    bottom = max(blob.y + blob.mask.shape[0] for blob in blobs)
+    return left, top, right, bottom
 
 
 def paint_blobs(blobs: Sequence[Blob], shape: tuple[int, int], x: int = 0, y: int = 0) -> np.ndarray:
@@ -57,29 +72,49 @@ def paint_blobs(blobs: Sequence[Blob], shape: tuple[int, int], x: int = 0, y: in
     return labels
 
 # %% ../../nbs/lib/nuclei/label_maps.ipynb #861a6ea9
-def _ring(blob: Blob) -> np.ndarray:
+def _doubled_contour(blob: Blob) -> np.ndarray:
+    "The rim pixels of the mask at twice its size. Halved and rounded up, they are the corners of its own pixels."
     doubled = cv2.resize(blob.mask.view(np.uint8), None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
-    corners = (max(cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0], key=len)[:, 0] + 1) >> 1
-    following = np.concatenate([corners[1:], corners[:1]])
-    return (corners + following).compress((corners != following).any(1), 0) / 2 + (blob.x, blob.y)
+    pieces, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE, offset=(2 * blob.x, 2 * blob.y))
+    return max(pieces, key=len)
+
+
+def _following(owner: np.ndarray) -> np.ndarray:
+    "For points listed ring by ring, the place of each one's successor in its ring."
+    last = np.flatnonzero(np.diff(owner, append=-1))
+    successor = np.arange(1, len(owner) + 1)
+    successor[last] = np.append(0, last[:-1] + 1)
+    return successor
 
 
 def outlines(blobs: Sequence[Blob]) -> np.ndarray:
     "A valid polygon for each blob. Pixel (0, 0) covers the square from (0, 0) to (1, 1)."
-    if not (rings := [_ring(blob) for blob in blobs]):
+    if not blobs:
         return np.empty(0, object)
-    owner = np.repeat(np.arange(len(rings)), [len(ring) for ring in rings])
-    points = np.concatenate(rings)
-    step_in, step_out = points - np.roll(points, 1, 0), np.roll(points, -1, 0) - points
-    turns = (step_in != step_out).any(1) | (owner != np.roll(owner, 1)) | (owner != np.roll(owner, -1))
-    return shapely.polygons(shapely.linearrings(points[turns], indices=owner[turns]))
+    contours = [_doubled_contour(blob) for blob in blobs]
+    owner = np.repeat(np.arange(len(blobs)), [len(contour) for contour in contours])
+    x, y = (np.concatenate(contours)[:, 0].T + 1) // 2
+    corners = x + 1j * y  # one number a point, which is quicker to compare and pick
+    next_corners = corners[_following(owner)]
+    is_edge = corners != next_corners
+    middles = (corners + next_corners)[is_edge] / 2
+    owner = owner[is_edge]
+    successor = _following(owner)
+    steps = middles[successor] - middles
+    turns = np.empty(len(steps), bool)
+    turns[successor] = steps != steps[successor]
+    points = np.column_stack([middles[turns].real, middles[turns].imag])
+    return shapely.polygons(shapely.linearrings(points, indices=owner[turns]))
 
 
 def rasterise(polygons: np.ndarray, numbers: np.ndarray, shape: tuple[int, int], x: int = 0, y: int = 0) -> np.ndarray:
     "The label map of `shape` with its corner at `x`, `y`. A pixel belongs to the polygon around its centre."
     labels = np.zeros(shape, np.uint32)
-    boxes = (shapely.bounds(polygons).reshape(-1, 4) - (x, y, x, y) + (0, 0, 1, 1)).astype(int).clip(0, shape[::-1] * 2)
-    for polygon, number, (x0, y0, x1, y1) in zip(polygons, numbers, boxes, strict=True):
-        inside = shapely.contains_xy(polygon, np.arange(x0, x1) + x + 0.5, np.arange(y0, y1)[:, None] + y + 0.5)
-        labels[y0:y1, x0:x1][inside] = number
+    height, width = shape
+    boxes = shapely.bounds(polygons).reshape(-1, 4) - (x, y, x - 1, y - 1)
+    boxes = boxes.astype(int).clip(0, (width, height, width, height))
+    for polygon, number, (left, top, right, bottom) in zip(polygons, numbers, boxes, strict=True):
+        centres_x = np.arange(left, right) + x + 0.5
+        centres_y = np.arange(top, bottom)[:, None] + y + 0.5
+        labels[top:bottom, left:right][shapely.contains_xy(polygon, centres_x, centres_y)] = number
     return labels

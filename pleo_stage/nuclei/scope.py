@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import numpy as np
-import pandas as pd
 import shapely
 
 from .segmenters import NUCLEI_MPP
@@ -14,60 +13,72 @@ from ..slides.reading import Slide
 from ..slides.tiling import OVERVIEW_MPP, Kind, sort_pixels
 
 # %% auto #0
-__all__ = ['regions_of', 'Scope']
+__all__ = ['Scope']
 
 # %% ../../nbs/lib/nuclei/scope.ipynb #db6374d9
-_WHOLE_UP_TO_MM2, _AROUND_UM = 4.0, 25.0
+_AROUND_UM = 25.0  # segmented beyond a region, so that the nuclei on its edge are whole
+_WHOLE_UP_TO_MM2 = 4.0
+_LEAST_NOT_BLACK = 0.1  # the share of a patch, in an image that is taken whole
+_WINDOW_STEP_PX = 16
 
 
-def regions_of(marks: pd.DataFrame, mpp: float) -> shapely.Geometry | None:
-    "The part of the slide that `marks` ask for; None for all of it."
-    if not (marks.kind == "region").any():
-        return None
-    regions, small = (
-        shapely.union_all(marks.geometry[marks.kind == "region"]),
-        marks.geometry[marks.kind.isin(["dot", "outline"])].to_numpy(),
-    )
-    stray = small[~shapely.intersects(regions, shapely.centroid(small))]
-    return shapely.union_all([regions, *shapely.buffer(stray, _AROUND_UM / mpp)])
-
-# %% ../../nbs/lib/nuclei/scope.ipynb #0d920fa0
 class Scope:
     "The box to be tiled, and which patches and nuclei in it count."
 
-    def __init__(self, slide: Slide, regions: shapely.Geometry | None) -> None:
-        self.slide, self.regions, whole = slide, regions, np.array([slide.origin_px, slide.origin_px + slide.size_px])
-        self.reach = shapely.buffer(regions, _AROUND_UM / slide.mpp)  # so that nuclei on a region's edge are whole
-        low, high = whole if regions is None else np.reshape(self.reach.bounds, (2, 2)).round().clip(*whole)
-        self.corner_px, self.step = low, NUCLEI_MPP / slide.mpp
-        self.size_px = tuple(((high - low) / self.step).round().astype(int).clip(1).tolist())
+    def __init__(
+        self,
+        slide: Slide,
+        regions: shapely.Geometry | None,  # what to analyse, in level-0 pixels; None for all the tissue
+        left_out: shapely.Geometry | None = None,
+    ) -> None:
+        self.slide = slide
+        self.regions = regions
+        self.left_out = left_out
+        around_px = _AROUND_UM / slide.mpp
+        self.reach = shapely.buffer(shapely.simplify(regions, around_px / 10), around_px)
+        self.step = NUCLEI_MPP / slide.mpp
         self.small = np.prod(slide.size_px * slide.mpp / 1000) <= _WHOLE_UP_TO_MM2
+        corners_px = np.array([slide.origin_px, slide.origin_px + slide.size_px])
         if regions is None:
             self.kinds, _ = sort_pixels(slide.overview(OVERVIEW_MPP))
-        shapely.prepare([regions, self.reach])
+        else:
+            corners_px = np.nan_to_num(self.reach.bounds).reshape(2, 2).round().clip(*corners_px)
+        self.corner_px = corners_px[0]
+        self.size_px = tuple(((corners_px[1] - corners_px[0]) / self.step).round().astype(int).clip(1).tolist())
+        shapely.prepare([regions, self.reach, left_out])
 
     def level0(self, xy: np.ndarray) -> np.ndarray:
         "Level-0 positions from those in the box, at 0.25 um/px."
         return self.corner_px + xy * self.step
 
-    def _cells(self, xy_px: np.ndarray) -> np.ndarray:
-        cells = ((xy_px - self.slide.origin_px) * self.slide.mpp / OVERVIEW_MPP).astype(int)
-        return cells.clip(0, np.array(self.kinds.shape[::-1]) - 1)
+    def _overview_pixels(self, xy_px: np.ndarray) -> np.ndarray:
+        pixels = ((xy_px - self.slide.origin_px) * self.slide.mpp / OVERVIEW_MPP).astype(int)
+        return pixels.clip(0, np.array(self.kinds.shape[::-1]) - 1)
+
+    def _has_tissue(self, patch: np.ndarray) -> bool:
+        (left, top), (right, bottom) = self._overview_pixels(self.level0(patch))
+        kinds = self.kinds[top : bottom + 1, left : right + 1]
+        return (kinds != Kind.black).mean() > _LEAST_NOT_BLACK if self.small else (kinds == Kind.tissue).any()
 
     def window(self, across: np.ndarray, down: np.ndarray) -> np.ndarray | None:
         "The corners of the part to segment of the patch with these spans, or None if there is none."
         patch = np.column_stack([across[:2], down[:2]])
-        if self.regions is not None:
-            if not self.reach.intersects(box := shapely.box(*self.level0(patch).ravel())):
-                return None
-            low, high = (np.reshape(self.reach.intersection(box).bounds, (2, 2)) - self.corner_px) / self.step
-            return np.array([low // 16 * 16, high // 16 * 16 + 16]).astype(int).clip(*patch)
-        (x0, y0), (x1, y1) = self._cells(self.level0(patch))
-        seen = self.kinds[y0 : y1 + 1, x0 : x1 + 1]
-        return patch if ((seen != Kind.black).mean() > 0.1 if self.small else (seen == Kind.tissue).any()) else None
+        box = shapely.box(*self.level0(patch).ravel())
+        if shapely.contains(self.left_out, box):
+            return None
+        if self.regions is None:
+            return patch if self._has_tissue(patch) else None
+        if not self.reach.intersects(box):
+            return None
+        corners = (np.reshape(self.reach.intersection(box).bounds, (2, 2)) - self.corner_px) / self.step
+        steps = (corners // _WINDOW_STEP_PX).astype(int) + [[0], [1]]
+        window = (steps * _WINDOW_STEP_PX).clip(*patch)
+        return window if (window[1] > window[0]).all() else None
 
     def keeps(self, xy_px: np.ndarray) -> np.ndarray:
         "Which of the nuclei at these level-0 positions count."
+        allowed = ~shapely.contains_xy(self.left_out, xy_px)
         if self.regions is not None:
-            return shapely.contains_xy(self.regions, xy_px)
-        return self.small | (self.kinds[tuple(self._cells(xy_px).T[::-1])] <= Kind.tissue)
+            return allowed & shapely.contains_xy(self.regions, xy_px)
+        columns, rows = self._overview_pixels(xy_px).T
+        return allowed & (self.small | (self.kinds[rows, columns] <= Kind.tissue))

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,140 +21,235 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from ..core.cache import code_digest
+from ..core.progress import progress as with_progress_bar
 from ..files import digest, read_json, remove, write_json
-from .label_maps import outlines
-from .morphometry import STAIN, measure_shapes, measure_stain
-from .scope import Scope, regions_of
+from .label_maps import numbered_blobs, outlines
+from .morphometry import STAIN, measure_shapes
+from .scope import Scope
 from pleo_stage.nuclei.segmenters import (
     COARSEST_MPP,
     NUCLEI_MPP,
-    SECONDS_A_MEGAPIXEL,
     Segmented,
+    Segmenter,
     SegmenterSpec,
     find_segmenter,
     load_segmenter,
+    shipped_digest,
 )
 from .stitch import Nucleus, Stitcher
 from .store import DESCRIPTOR_WIDTH, Nuclei, progress, write_part
 from ..settings import NucleiSettings, StudySettings
-from ..slides.annotations import read_all_marks
-from ..slides.batch import Row, feeders, for_each_slide, read_ahead
+from ..slides.annotations import read_annotations
+from ..slides.batch import Row, for_each_slide, read_ahead
 from ..slides.reading import Slide, SlideFile
+from ..slides.regions import Regions
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'LEAST_AREA_UM2', 'segment_slide', 'Segmentation', 'segment_slides']
+__all__ = ['log', 'LEAST_AREA_UM2', 'Found', 'segment_fields', 'segment_slide', 'segmenter_digest', 'Segmentation',
+           'segment_slides']
 
 # %% ../../nbs/lib/nuclei/segmentation.ipynb #a817a250
 LEAST_AREA_UM2 = 3.0
 
 
-def _notes(found: Segmented) -> np.ndarray:
-    "For each label: its `STAIN` measurements, then the mean of the network's features over it."
-    from scipy.sparse import coo_array
+class Found(NamedTuple):
+    "Measured nuclei, row for row. Positions are level-0 pixels."
 
-    count, labels = int(found.labels.max()), np.ascontiguousarray(found.labels[::2, ::2])
-    y, x = np.nonzero(labels)
-    cells, owner = found.features.reshape(-1, DESCRIPTOR_WIDTH), labels[y, x]
-    share = (1 / np.bincount(owner).clip(1)).astype("f4")[owner]
-    pooling = coo_array((share, (owner, y // 4 * found.features.shape[1] + x // 4)), (count + 1, len(cells)))
-    return np.hstack([measure_stain(found.half, labels, count), pooling.tocsr() @ cells])
+    table: pd.DataFrame  # x, y and the measurements
+    outlines: np.ndarray
+    descriptors: np.ndarray
 
 
-def _seen(
-    images: Iterable[np.ndarray], spec: SegmenterSpec, device: str, sample: Callable[[], np.ndarray]
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    "Each image's labels and notes. The segmenter is loaded only when the first is asked for."
-    segment = load_segmenter(spec, device, sample)
-    yield from read_ahead(lambda rgb: ((found := segment(rgb)).labels, _notes(found)), images, feeders(device))
-
-
-def _write_row(folder: Path, row: int, nuclei: list[Nucleus], scope: Scope, restart_row: int) -> None:
+def _measured(
+    nuclei: list[Nucleus],
+    level0: Callable[[np.ndarray], np.ndarray],  # from positions at 0.25 um/px
+    keeps: Callable[[np.ndarray], np.ndarray],  # which level-0 centres count
+) -> Found:
     polygons = outlines([nucleus.blob for nucleus in nuclei])
-    notes = np.array([nucleus.note for nucleus in nuclei]).reshape(-1, len(STAIN) + DESCRIPTOR_WIDTH)
-    table = measure_shapes(polygons, NUCLEI_MPP).join(pd.DataFrame(notes[:, : len(STAIN)], columns=STAIN))
-    table[["x", "y"]] = xy_px = scope.level0(shapely.get_coordinates(shapely.centroid(polygons)))
-    kept = scope.keeps(xy_px) & (table.area_um2.to_numpy() >= LEAST_AREA_UM2)
-    write_part(
-        folder,
-        row,
-        table[kept],
-        shapely.transform(polygons[kept], scope.level0),
-        notes[kept, len(STAIN) :],
-        restart_row,
-    )
+    notes = np.array([nucleus.note for nucleus in nuclei], "f4").reshape(-1, len(STAIN) + DESCRIPTOR_WIDTH)
+    stain, descriptors = np.hsplit(notes, [len(STAIN)])
+    centres_px = level0(shapely.get_coordinates(shapely.centroid(polygons)))
+    parts = [
+        pd.DataFrame(centres_px, columns=["x", "y"]),
+        measure_shapes(polygons, NUCLEI_MPP),
+        pd.DataFrame(stain, columns=STAIN),
+    ]
+    table = pd.concat(parts, axis=1)
+    kept = keeps(centres_px) & (table.area_um2.to_numpy() >= LEAST_AREA_UM2)
+    return Found(table[kept].reset_index(drop=True), shapely.transform(polygons[kept], level0), descriptors[kept])
 
-# %% ../../nbs/lib/nuclei/segmentation.ipynb #28f150ff
-def _announce(name: str, spec: SegmenterSpec, device: str, megapixels: float) -> None:
-    from pleo_stage.nets.devices import pick_device
+# %% ../../nbs/lib/nuclei/segmentation.ipynb #2fd42c54
+class _Window(NamedTuple):
+    "A part of a slide that is segmented at one go."
 
-    where = pick_device(device)
-    seconds = (
-        megapixels
-        * SECONDS_A_MEGAPIXEL[spec.kind]
-        * (1 if where.type == "cpu" else 0.05 if spec.kind != "compact" else 0.5)
-    )
-    about = f"{seconds / 60:.0f} min" if seconds > 90 else f"{max(1, seconds):.0f} s"
+    corner_px: np.ndarray  # level 0
+    size_px: np.ndarray  # width and height at 0.25 um/px
+
+
+_SAMPLED_WINDOWS = 64
+
+
+def _segmenter_for(slide: Slide, windows: Sequence[_Window], spec: SegmenterSpec, device: str) -> Segmenter:
+    def sample() -> np.ndarray:
+        chosen = windows[:: len(windows) // _SAMPLED_WINDOWS + 1]
+        return np.concatenate([slide.read(*window, NUCLEI_MPP)[::4, ::4].reshape(-1, 3) for window in chosen])
+
+    return load_segmenter(spec, device, sample)
+
+# %% ../../nbs/lib/nuclei/segmentation.ipynb #593e2b46
+_FIELD_MARGIN_UM = 16.0
+
+
+def _around(slide: Slide, box_px: np.ndarray) -> _Window:
+    margin_px = _FIELD_MARGIN_UM / slide.mpp
+    corners_px = np.array([box_px[:2] - margin_px, box_px[:2] + box_px[2:] + margin_px]).round()
+    start, stop = corners_px.clip(slide.origin_px, slide.origin_px + slide.size_px)
+    return _Window(start, ((stop - start) * slide.mpp / NUCLEI_MPP).round().astype(int).clip(1))
+
+
+def segment_fields(
+    slide: Slide,
+    boxes_px: Sequence[Sequence[float]] | np.ndarray,  # each is x, y, width and height, in level-0 pixels
+    settings: NucleiSettings,
+    device: str = "auto",
+    then: Callable[[Found], Any] = lambda found: found,  # further work on each field, done in the same thread
+) -> Iterator[Any]:
+    "The nuclei whose centres lie in each box, in order. Only a few fields are done before they are asked for."
+    slide.require(COARSEST_MPP, "nuclei")
+    boxes = np.array(boxes_px, float).reshape(-1, 4)
+    if not len(boxes):
+        return
+    segmenter = _segmenter_for(slide, [_around(slide, box) for box in boxes], find_segmenter(settings), device)
+
+    def of_field(box: np.ndarray) -> Any:
+        window = _around(slide, box)
+        labels, notes = segmenter.read(slide, *window)
+        found = _measured(
+            [Nucleus(blob, notes[number]) for number, blob in numbered_blobs(labels).items()],
+            level0=lambda xy: window.corner_px + xy * NUCLEI_MPP / slide.mpp,
+            keeps=lambda xy_px: ((xy_px >= box[:2]) & (xy_px < box[:2] + box[2:])).all(1),
+        )
+        return then(found)
+
+    yield from read_ahead(of_field, boxes, segmenter.threads)
+
+# %% ../../nbs/lib/nuclei/segmentation.ipynb #d2a2efc3
+_TIMED_PATCHES = 32
+_TIMING_SECONDS = 10.0  # no more patches are timed after this long
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples are evenly spread, however few are taken
+_WITH_STITCHING = 1.2  # the whole time over that of the patches alone
+
+
+def _announce(name: str, segmenter: Segmenter, area_mm2: float, seconds: float) -> None:
+    about = f"{seconds / 60:.0f} min" if seconds > 120 else f"{max(1, seconds):.0f} s"
     with tqdm.external_write_mode(sys.stderr):
-        log.info(f"{name}: {megapixels * NUCLEI_MPP**2:.2f} mm² of patches, {spec.kind} on {where}, about {about}")
+        log.info(f"{name}: {area_mm2:.2f} mm² of patches, {segmenter.spec.kind} on {segmenter.device}, about {about}")
+
+
+def _segmented(slide: Slide, windows: list[_Window], segmenter: Segmenter) -> Iterator[Segmented]:
+    "Each window's nuclei, in order."
+    done: dict[int, Segmented] = {}
+
+    def segment(number: int) -> Segmented:
+        return done.pop(number) if number in done else segmenter.read(slide, *windows[number])
+
+    started = time.perf_counter()
+    spread = np.argsort(np.arange(1, len(windows) + 1) * _GOLDEN_RATIO % 1)[:_TIMED_PATCHES].tolist()
+    in_time = (number for number in spread if not done or time.perf_counter() - started < _TIMING_SECONDS)
+    for number, patch in zip(spread, read_ahead(segment, in_time, segmenter.threads), strict=False):
+        done[number] = patch
+    areas_mm2 = np.array([window.size_px.prod() for window in windows]) * (NUCLEI_MPP / 1000) ** 2
+    seconds_a_mm2 = (time.perf_counter() - started) / areas_mm2[list(done)].sum()
+    _announce(slide.file.slide_id, segmenter, areas_mm2.sum(), _WITH_STITCHING * seconds_a_mm2 * areas_mm2.sum())
+    yield from read_ahead(segment, range(len(windows)), segmenter.threads)
+
+# %% ../../nbs/lib/nuclei/segmentation.ipynb #45551516
+def _write_row(folder: Path, row: int, nuclei: list[Nucleus], scope: Scope, restart_row: int) -> None:
+    write_part(folder, row, *_measured(nuclei, scope.level0, scope.keeps), restart_row)
+
+
+def _in_its_patch(labels: np.ndarray, corners: np.ndarray, across: np.ndarray, down: np.ndarray) -> np.ndarray:
+    "The label map of a whole patch, from that of the window between `corners`."
+    (left, top), (right, bottom) = corners
+    margins = [(top - down[0], down[1] - bottom), (left - across[0], across[1] - right)]
+    return np.pad(labels, margins) if np.any(margins) else labels
 
 
 def segment_slide(
-    slide: Slide, regions: shapely.Geometry | None, folder: Path, spec: SegmenterSpec, device: str
+    slide: Slide,
+    regions: shapely.Geometry | None,  # what to analyse; None for all the tissue
+    folder: Path,
+    spec: SegmenterSpec,
+    device: str,
+    left_out: shapely.Geometry | None = None,
 ) -> int:
     "Fill the store in `folder`, going on from where it stopped. Returns the number of patches."
     slide.require(COARSEST_MPP, "nuclei")
-    scope, (begin, unwritten) = Scope(slide, regions), progress(folder)
+    scope = Scope(slide, regions, left_out)
     stitcher = Stitcher(scope.size_px, spec.patch_px, spec.stride_px, spec.merge_iou)
-    rows, columns = stitcher.rows, stitcher.columns
-    windows = {(r, c): scope.window(columns[c], rows[r]) for r, c in np.ndindex(len(rows), len(columns))}
-    patches = {
-        patch: window for patch, window in windows.items() if window is not None and np.diff(window, axis=0).all()
+    corners = {
+        (row, column): window
+        for row, down in enumerate(stitcher.rows)
+        for column, across in enumerate(stitcher.columns)
+        if (window := scope.window(across, down)) is not None
     }
-    todo = [window for (row, _), window in patches.items() if row >= begin]
+    windows = {patch: _Window(scope.level0(start), stop - start) for patch, (start, stop) in corners.items()}
+    first_row, first_unwritten_row = progress(folder)
+    patches: Iterator[Segmented] = iter(())
+    if todo := [window for (row, _), window in windows.items() if row >= first_row]:
+        patches = _segmented(slide, todo, _segmenter_for(slide, list(windows.values()), spec, device))
 
-    def read(window: np.ndarray) -> np.ndarray:
-        return slide.read(scope.level0(window[0]), window[1] - window[0], NUCLEI_MPP)
-
-    def sample() -> np.ndarray:
-        return np.concatenate(
-            [read(w)[::4, ::4].reshape(-1, 3) for w in list(patches.values())[:: len(patches) // 64 + 1]]
-        )
-
-    _announce(slide.file.slide_id, spec, device, sum(np.diff(window, axis=0).prod() for window in todo) / 1e6)
-    seen = _seen(read_ahead(read, todo), spec, device, sample)
-    for row in tqdm(range(begin, len(rows)), slide.file.slide_id, unit="row", leave=False, delay=5):
-        for column in range(len(columns)):
-            if (row, column) in patches:
-                (labels, notes), (start, stop) = next(seen), patches[row, column]
-                around = [
-                    (start[1] - rows[row, 0], rows[row, 1] - stop[1]),
-                    (start[0] - columns[column, 0], columns[column, 1] - stop[0]),
-                ]
-                stitcher.add(row, column, np.pad(labels, around), notes)
+    for row in with_progress_bar(range(first_row, len(stitcher.rows)), slide.file.slide_id, "row"):
+        for column, across in enumerate(stitcher.columns):
+            if (row, column) in windows:
+                labels, notes = next(patches)
+                labels = _in_its_patch(labels, corners[row, column], across, stitcher.rows[row])
+                stitcher.add(row, column, labels, notes)
         finished = stitcher.finish(row + 1)
-        if row >= unwritten:  # the rows before it were run only to get back their unfinished nuclei
+        if row >= first_unwritten_row:  # the rows before it were run only to get back their unfinished nuclei
             _write_row(folder, row, finished, scope, stitcher.first_open_row(row + 1))
-    return len(patches)
+    return len(windows)
 
 # %% ../../nbs/lib/nuclei/segmentation.ipynb #0e772661
+def segmenter_digest(settings: NucleiSettings) -> str:
+    "A digest of all that shapes the nuclei, but for the slide and its regions."
+    spec = find_segmenter(settings)
+    code = [code_digest(segment_slide), code_digest(segment_fields)]
+    return digest(spec.digest, shipped_digest(), spec.patch_px, spec.stride_px, spec.merge_iou, code)
+
+
+def _outcome(patches: int, nuclei: int, regions: Regions) -> Row:
+    counts = {"n_patches": patches, "n_nuclei": nuclei}
+    if nuclei:
+        return counts | {"status": "ok", "reason": ""}
+    if patches:
+        reason = "the segmenter found no nuclei"
+    elif regions.analysed is None and regions.left_out.is_empty:
+        reason = "no H&E-stained tissue found"
+    else:
+        reason = "the drawn regions leave no tissue to analyse"
+    return counts | {"status": "empty", "reason": reason}
+
+
 def _slide_task(
-    work: Path, marks: dict[str, list[Path]], spec: SegmenterSpec, method: str, device: str, file: SlideFile
+    work: Path, marks: dict[str, list[Path]], settings: NucleiSettings, method: str, device: str, file: SlideFile
 ) -> Row:
     "Bring a slide's store up to date, and return its row of the status table."
-    slide, folder = Slide(file), work / file.slide_id
-    regions = regions_of(read_all_marks(marks[file.slide_id], slide), slide.mpp) if file.slide_id in marks else None
-    key, state = digest(method, slide.file.stamp(), regions and regions.wkb_hex), folder / "state.json"
+    slide = Slide(file)
+    regions = read_annotations(marks.get(file.slide_id, []), slide, settings.region_classes).regions
+    key = digest(method, slide.file.stamp(), shapely.to_wkb([regions.analysed, regions.left_out], hex=True).tolist())
+    folder = work / file.slide_id
+    state = folder / "state.json"
     with FileLock(folder.with_name(f".{folder.name}.lock")):
         if not state.exists() or read_json(state)["key"] != key:
             remove(folder)
             write_json(state, {"key": key})
         if "status" not in read_json(state):
-            patches, count = segment_slide(slide, regions, folder, spec, device), len(Nuclei(folder, slide.file).table)
-            reason = "" if count else "the segmenter found no nuclei" if patches else "no H&E-stained tissue found"
-            found = {"status": "ok" if count else "empty", "n_patches": patches, "n_nuclei": count, "reason": reason}
-            write_json(state, {"key": key, "mpp": slide.mpp} | found)
+            patches = segment_slide(slide, regions.analysed, folder, find_segmenter(settings), device, regions.left_out)
+            nuclei = len(Nuclei(folder, slide.file).table)
+            write_json(state, {"key": key, "mpp": slide.mpp} | _outcome(patches, nuclei, regions))
         return read_json(state)
 
 # %% ../../nbs/lib/nuclei/segmentation.ipynb #d2f0eb40
@@ -165,6 +262,9 @@ class Segmentation:
     work: Path
     spec: SegmenterSpec
     status: pd.DataFrame  # indexed by slide_id
+
+    def _repr_html_(self) -> str:
+        return self.status.drop(columns="key").to_html(max_rows=20)
 
     def nuclei(self, slide_id: str) -> Nuclei:
         return Nuclei(self.work / slide_id, self.files[slide_id])
@@ -184,19 +284,8 @@ def segment_slides(
     files: list[SlideFile], marks: dict[str, list[Path]], work: Path, settings: NucleiSettings, study: StudySettings
 ) -> Segmentation:
     "Segment each slide into its own store under `work`."
-    spec = find_segmenter(settings)
-    method = digest(
-        spec.digest,
-        find_segmenter(NucleiSettings()).digest,
-        spec.patch_px,
-        spec.stride_px,
-        spec.merge_iou,
-        code_digest(segment_slide),
-    )
-    status = for_each_slide(
-        partial(_slide_task, work.absolute(), marks, spec, method, study.device), files, study, "Nuclei"
-    )
-    status = status.reindex(columns=["slide_id", "status", "n_patches", "n_nuclei", "mpp", "reason", "key"]).set_index(
-        "slide_id"
-    )
-    return Segmentation({file.slide_id: file for file in files}, marks, work.absolute(), spec, status)
+    work = work.absolute()
+    task = partial(_slide_task, work, marks, settings, segmenter_digest(settings), study.device)
+    status = for_each_slide(task, files, study, "Nuclei").set_index("slide_id")
+    status = status.reindex(columns=["status", "n_patches", "n_nuclei", "mpp", "reason", "key"])
+    return Segmentation({file.slide_id: file for file in files}, marks, work, find_segmenter(settings), status)

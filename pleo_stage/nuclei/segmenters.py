@@ -5,31 +5,38 @@
 # %% ../../nbs/lib/nuclei/segmenters.ipynb #17412261
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from ..files import InputError, content_digest, shipped
+from ..core.threads import usable_cores
+from ..files import InputError, as_path, content_digest, digest, shipped
 from ..nets.downloads import fetch
+from ..nets.int8 import load_int8
+from .instances import NET_MPP, in_whole_cells, instances
+from .morphometry import STAIN, measure_stain
+from .mosaic import Mosaic
 from ..settings import NucleiSettings, suggest
-from ..slides.batch import NETWORK_TURN
-
-if TYPE_CHECKING:
-    from pleo_stage.nuclei.compact import CompactNet
+from ..slides.batch import NETWORK_TURN, feeders
+from ..slides.reading import Slide
 
 # %% auto #0
-__all__ = ['NUCLEI_MPP', 'COARSEST_MPP', 'SECONDS_A_MEGAPIXEL', 'SegmenterSpec', 'find_segmenter', 'Segmented', 'load_segmenter']
+__all__ = ['NUCLEI_MPP', 'COARSEST_MPP', 'DESCRIPTOR_DIGEST', 'Network', 'SegmenterSpec', 'find_segmenter', 'Segmented',
+           'pooled_features', 'shipped_digest', 'halved', 'Segmenter', 'load_segmenter']
 
 # %% ../../nbs/lib/nuclei/segmenters.ipynb #ed3c7578
 NUCLEI_MPP = 0.25
 COARSEST_MPP = 0.75
-_GRIDS = {"compact": (1536, 1408), "cellpose-sam": (1376, 1312)}
-SECONDS_A_MEGAPIXEL = {"compact": 0.25, "cellpose-sam": 23.0}  # on two CPU cores, for the estimate
+_PATCH_PX = {"compact": 1536, "cellpose-sam": 1376}
+_OVERLAP_PX = {"compact": 128, "cellpose-sam": 64}
+_LEAST_STRIDE_PX = 16
 
 
 @dataclass(frozen=True)
@@ -42,71 +49,217 @@ class SegmenterSpec:
     merge_iou: float
 
 
+def _kind_and_weights(name: str) -> tuple[str, Path]:
+    kind, _, given = name.partition("=")
+    if kind not in _PATCH_PX:
+        given = name
+        kind = "compact" if name.endswith(".safetensors") else "cellpose-sam"
+    if given:
+        if not as_path(given).is_file():  # Cellpose would download its default in place of it
+            raise InputError(f"'{given}' is neither a segmenter nor a file of weights. {suggest(given, _PATCH_PX)}")
+        return kind, as_path(given).absolute()
+    if kind == "compact":
+        return kind, shipped("assets/compact.safetensors")
+    return kind, fetch("mouseland/cellpose-sam", "cpsam", kind)  # Cellpose's own downloader skips certificate checks
+
+
 def find_segmenter(settings: NucleiSettings) -> SegmenterSpec:
     "The segmenter that `settings` name: `compact`, `cellpose-sam`, a path, or `NAME=PATH`."
-    kind, _, place = settings.segmenter.partition("=")
-    if kind not in _GRIDS:
-        place, kind = settings.segmenter, "compact" if settings.segmenter.endswith(".safetensors") else "cellpose-sam"
-    if place and not Path(place).expanduser().is_file():  # Cellpose would download its default in place of it
-        raise InputError(f"'{place}' is neither a segmenter nor a file of weights. {suggest(place, _GRIDS)}")
-    weights = Path(place).expanduser().absolute() if place else shipped("assets/compact.safetensors")
-    if kind == "cellpose-sam" and not place:
-        weights = fetch(
-            "mouseland/cellpose-sam", "cpsam", kind
-        )  # Cellpose's own downloader turns off certificate checks
-    patch_px = settings.patch_px or _GRIDS[kind][0]
-    stride_px = settings.stride_px or patch_px - min(patch_px // 4, _GRIDS[kind][0] - _GRIDS[kind][1])
-    if not 16 <= stride_px <= patch_px - 2:
+    kind, weights = _kind_and_weights(settings.segmenter)
+    patch_px = settings.patch_px or _PATCH_PX[kind]
+    stride_px = settings.stride_px or patch_px - min(patch_px // 4, _OVERLAP_PX[kind])
+    if not _LEAST_STRIDE_PX <= stride_px <= patch_px - 2:
         raise InputError(
-            f"[nuclei] stride_px = {stride_px} must be 16 or more, and under patch_px = {patch_px}, so that "
-            "patches overlap."
+            f"[nuclei] stride_px = {stride_px} must be {_LEAST_STRIDE_PX} or more, and under patch_px = {patch_px}, "
+            "so that patches overlap."
         )
     return SegmenterSpec(kind, weights, content_digest(weights), patch_px, stride_px, settings.merge_iou)
 
 # %% ../../nbs/lib/nuclei/segmenters.ipynb #05110ca6
+DESCRIPTOR_DIGEST = "c38f3d471d472a50"  # names the descriptors' meaning: the digest of the weights that first gave them
+_FEATURE_STEP_PX = 4
+
+
 class Segmented(NamedTuple):
-    labels: np.ndarray  # int32, the size of the patch
-    half: np.ndarray  # the patch at 0.5 um/px
-    features: np.ndarray  # (H/8, W/8, 128)
+    labels: np.ndarray  # the size of the patch at 0.25 um/px
+    notes: np.ndarray  # row i is of label i: its `STAIN` measurements, then its descriptors
+
+
+def pooled_features(features: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    "The mean of the network's `features` over each label from 0 to `count` of a map at 0.5 um/px."
+    from scipy.sparse import coo_array
+
+    y, x = np.nonzero(labels)
+    owner = labels[y, x]
+    shares = (1 / np.bincount(owner).clip(1)).astype("f4")[owner]
+    rows, columns, width = features.shape
+    cell = y // _FEATURE_STEP_PX * columns + x // _FEATURE_STEP_PX
+    pooling = coo_array((shares, (owner, cell)), (count + 1, rows * columns))
+    return pooling.tocsr() @ features.reshape(-1, width)
+
+
+@cache
+def _descriptor_map() -> np.ndarray:
+    "A row for each feature, and a last row of constants."
+    return np.load(shipped("assets/compact_descriptors.npy"))
+
+
+def _with_notes(half: np.ndarray, labels: np.ndarray, features: np.ndarray) -> Segmented:
+    count = int(labels.max())
+    labels_of_half = np.ascontiguousarray(labels[::2, ::2])
+    descriptors = pooled_features(features, labels_of_half, count) @ _descriptor_map()[:-1] + _descriptor_map()[-1]
+    notes = np.hstack([measure_stain(half, labels_of_half, count), descriptors])
+    return Segmented(labels.astype(np.min_scalar_type(count)), notes)
+
+
+def shipped_digest() -> str:
+    "A digest of the shipped files, on which every segmenter's notes depend."
+    return digest([content_digest(path) for path in sorted(shipped("assets").glob("compact*")) if path.suffix != ".md"])
+
+# %% ../../nbs/lib/nuclei/segmenters.ipynb #c3480b29
+_MOST_THREADS = 12  # more would wait for the stitcher
+Network = Callable[[np.ndarray], Any]  # from an image at 0.5 um/px to its maps and features
 
 
 @lru_cache(maxsize=2)
-def _compact(weights: Path, digest: str, device: str) -> CompactNet:
+def _in_torch(weights: Path, weights_digest: str, device: str) -> Network:
     from pleo_stage.nets.devices import pick_device
-    from pleo_stage.nuclei.compact import for_inference, read_compact
+    from pleo_stage.nuclei.compact import for_inference, read_compact, run_network
 
-    return for_inference(read_compact(weights), pick_device(device))
+    network = for_inference(read_compact(weights), pick_device(device))
+
+    def run(half: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with NETWORK_TURN:
+            return run_network(network, half)
+
+    return run
 
 
+def _processor_threads() -> int:
+    "How many patches to segment at once. A worker among several is told its share by OMP_NUM_THREADS."
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(share) if share.isdigit() else usable_cores(), _MOST_THREADS)
+
+
+def _device_name(device: str, needs_torch: bool) -> str:
+    "Where to run. Asking PyTorch takes seconds, so for eight bits it is asked only if there may be an NVIDIA card."
+    if not needs_torch and (device == "cpu" or (device == "auto" and not shutil.which("nvidia-smi"))):
+        return "cpu"
+    from pleo_stage.nets.devices import pick_device
+
+    return str(pick_device(device))
+
+# %% ../../nbs/lib/nuclei/segmenters.ipynb #1a14c3f0
+def halved(rgb: np.ndarray) -> np.ndarray:
+    "An image at half its resolution. An odd last row or column is kept."
+    height, width = rgb.shape[:2]
+    even = cv2.copyMakeBorder(rgb, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
+    return cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+
+
+class Segmenter:
+    "Outlines and measures the nuclei of patches. `threads` of them may call it at once."
+
+    def __init__(self, spec: SegmenterSpec, device: str, needs_torch: bool) -> None:
+        self.spec = spec
+        self.device = _device_name(device, needs_torch)
+        self.threads = feeders(device) if needs_torch or self.device != "cpu" else _processor_threads()
+        self.shipped_network: Network
+        if self.device == "cpu":
+            self.shipped_network = load_int8(shipped("assets/compact.onnx"))
+        else:
+            self.shipped_network = _in_torch(shipped("assets/compact.safetensors"), "", self.device)
+
+    def __call__(self, rgb: np.ndarray) -> Segmented:
+        "The nuclei of an image at 0.25 um/px."
+        return self._cut_to(rgb.shape[:2], self._of_half(in_whole_cells(halved(rgb))))
+
+    def read(self, slide: Slide, corner_px: np.ndarray, size_px: np.ndarray) -> Segmented:
+        "The nuclei of the patch at a level-0 corner, whose width and height at 0.25 um/px are `size_px`."
+        width, height = size_px
+        half = slide.read(corner_px, (size_px // 2).clip(1), NET_MPP)
+        half = cv2.copyMakeBorder(half, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
+        return self._cut_to((height, width), self._of_half(in_whole_cells(half)))
+
+    def _of_half(self, half: np.ndarray) -> Segmented:
+        raise NotImplementedError
+
+    @staticmethod
+    def _cut_to(shape: tuple[int, ...], padded: Segmented) -> Segmented:
+        return Segmented(padded.labels[: shape[0], : shape[1]], padded.notes)
+
+# %% ../../nbs/lib/nuclei/segmenters.ipynb #ae3ec89b
+_SCOUT_LOGIT = -0.85  # a probability of 0.3
+_WORTH_PACKING = 0.8  # the largest share of its patch that a mosaic may take
+
+
+class _Shipped(Segmenter):
+    def _of_half(self, half: np.ndarray) -> Segmented:
+        (logits,) = load_int8(shipped("assets/compact_scout.onnx"))(halved(half))
+        flagged = logits[..., 0] > _SCOUT_LOGIT
+        if not flagged.any():
+            no_notes = np.zeros((1, len(STAIN) + _descriptor_map().shape[1]), "f4")
+            return Segmented(np.zeros((2 * half.shape[0], 2 * half.shape[1]), np.uint8), no_notes)
+        mosaic = Mosaic(flagged)
+        if mosaic.share > _WORTH_PACKING:
+            return self.unscouted(half)
+        packed = self.unscouted(mosaic.pack(half))
+        return Segmented(mosaic.unpack(packed.labels), packed.notes)
+
+    def unscouted(self, half: np.ndarray) -> Segmented:
+        maps, features = self.shipped_network(half)
+        return _with_notes(half, instances(maps), features)
+
+
+class _FineTuned(Segmenter):
+    def __init__(self, spec: SegmenterSpec, device: str) -> None:
+        super().__init__(spec, device, needs_torch=True)
+        self.network = _in_torch(spec.weights, spec.digest, self.device)
+
+    def _of_half(self, half: np.ndarray) -> Segmented:
+        maps, _ = self.network(half)
+        _, features = self.shipped_network(half)
+        return _with_notes(half, instances(maps), features)
+
+# %% ../../nbs/lib/nuclei/segmenters.ipynb #5be19da5
 @lru_cache(maxsize=1)
-def _cellpose(weights: Path, digest: str, device: str) -> Any:
+def _cellpose_network(weights: Path, weights_digest: str, device: str) -> Any:
     from pleo_stage.nuclei.cellpose_sam import load_cellpose
 
     return load_cellpose(weights, device)
 
 
-def load_segmenter(
-    spec: SegmenterSpec, device: str, sample: Callable[[], np.ndarray]
-) -> Callable[[np.ndarray], Segmented]:
-    "The function that segments one slide's patches. `sample` gives some of the slide's pixels, if they are needed."
-    from pleo_stage.nuclei.cellpose_sam import cellpose_flows, cellpose_masks, contrast_limits
-    from pleo_stage.nuclei.compact import instances, run_network
+class _CellposeSam(Segmenter):
+    def __init__(self, spec: SegmenterSpec, device: str, sample: np.ndarray) -> None:
+        from pleo_stage.nuclei.cellpose_sam import contrast_limits
 
-    base = find_segmenter(NucleiSettings())
-    describer = _compact(base.weights, base.digest, device)
-    network: Any = (_compact if spec.kind == "compact" else _cellpose)(spec.weights, spec.digest, device)
-    limits = contrast_limits(sample()) if spec.kind == "cellpose-sam" else None
+        super().__init__(spec, device, needs_torch=True)
+        self.network = _cellpose_network(spec.weights, spec.digest, self.device)
+        self.limits = contrast_limits(sample)
 
-    def segment(rgb: np.ndarray) -> Segmented:
-        height, width = rgb.shape[:2]
-        even = cv2.copyMakeBorder(rgb, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
-        half = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+    def __call__(self, rgb: np.ndarray) -> Segmented:
+        from pleo_stage.nuclei.cellpose_sam import cellpose_flows, cellpose_masks
+
         with NETWORK_TURN:
-            maps, features = run_network(describer, half)
-            if network is not describer:
-                maps = run_network(network, half)[0] if limits is None else cellpose_flows(network, rgb, limits)
-        return Segmented(
-            instances(maps)[:height, :width] if limits is None else cellpose_masks(maps, network.device), half, features
-        )
+            flows = cellpose_flows(self.network, rgb, self.limits)
+        labels = cellpose_masks(flows, self.network.device)
+        half = halved(rgb)
+        _, features = self.shipped_network(in_whole_cells(half))
+        return _with_notes(half, labels, features)
 
-    return segment
+    def read(self, slide: Slide, corner_px: np.ndarray, size_px: np.ndarray) -> Segmented:
+        return self(slide.read(corner_px, size_px, NUCLEI_MPP))
+
+
+def load_segmenter(
+    spec: SegmenterSpec,
+    device: str = "auto",
+    sample: Callable[[], np.ndarray] | None = None,  # gives some of the slide's pixels, which Cellpose-SAM needs
+) -> Segmenter:
+    "The segmenter for one slide's patches."
+    if spec.kind == "cellpose-sam":
+        assert sample is not None
+        return _CellposeSam(spec, device, sample())
+    if spec.weights == shipped("assets/compact.safetensors"):
+        return _Shipped(spec, device, needs_torch=False)
+    return _FineTuned(spec, device)

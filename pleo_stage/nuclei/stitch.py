@@ -10,26 +10,33 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import ndimage
 from skimage.measure import label as connected_parts
 
-from .label_maps import Blob, bounds, overlaps, paint_blobs
+from .label_maps import Blob, bounds, numbered_blobs, overlaps, paint_blobs
 from ..slides.tiling import overlapping_spans
 
 # %% auto #0
 __all__ = ['Key', 'same_in_strip', 'Piece', 'Nucleus', 'Stitcher', 'stitch_image']
 
 # %% ../../nbs/01_stitch.ipynb #de5a9257
+def _parts(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    "A map that numbers each connected part of a nucleus, and the label that each part belongs to."
+    parts = connected_parts(labels, connectivity=1)
+    inside = labels > 0
+    label_of = np.zeros(parts.max() + 1, np.int64)
+    label_of[parts[inside]] = labels[inside]
+    return parts, label_of
+
+
 def same_in_strip(first: np.ndarray, second: np.ndarray, merge_iou: float = 0.5) -> set[tuple[int, int]]:
     "The pairs of labels that are one nucleus, given two patches' labels in the strip that they share."
-    parts = [connected_parts(labels, connectivity=1) for labels in (first, second)]
-    *pairs, iou = overlaps(*parts)
-    owners = []
-    for labels, part, paired in zip((first, second), parts, pairs, strict=True):
-        owner = np.zeros(part.max(initial=0) + 1, np.int64)
-        owner[part] = labels
-        owners.append(owner[paired[iou > merge_iou]].tolist())
-    return set(zip(*owners, strict=True))
+    if not np.logical_and(first, second).any():
+        return set()
+    first_parts, first_label_of = _parts(first)
+    second_parts, second_label_of = _parts(second)
+    of_first, of_second, iou = overlaps(first_parts, second_parts)
+    same = iou > merge_iou
+    return set(zip(first_label_of[of_first[same]].tolist(), second_label_of[of_second[same]].tolist(), strict=True))
 
 # %% ../../nbs/01_stitch.ipynb #66be5551
 class Piece(NamedTuple):
@@ -46,30 +53,33 @@ class Nucleus(NamedTuple):
     note: Any  # of the view that saw most of it
 
 
+def _pieces(labels: np.ndarray, across: list[int], down: list[int], notes: Any) -> dict[int, Piece]:
+    "A patch's pieces, by label. `across` and `down` are its start and stop, and then those of its core."
+    patch_x, _, core_left, core_right = across
+    patch_y, _, core_top, core_bottom = down
+    pieces = {}
+    for number, seen in numbered_blobs(labels).items():
+        x = patch_x + seen.x
+        y = patch_y + seen.y
+        rows = slice(max(0, core_top - y), max(0, core_bottom - y))
+        columns = slice(max(0, core_left - x), max(0, core_right - x))
+        owned = Blob(max(x, core_left), max(y, core_top), seen.mask[rows, columns])
+        note = None if notes is None else notes[number]
+        pieces[number] = Piece(owned, int(np.count_nonzero(seen.mask)), y + len(seen.mask), note)
+    return pieces
+
+
 def _joined(pieces: list[Piece]) -> Nucleus | None:
-    owned, fullest = (
-        [piece.owned for piece in pieces if piece.owned.mask.size],
-        max(pieces, key=lambda piece: piece.seen_px),
-    )
-    if 2 * sum(np.count_nonzero(blob.mask) for blob in owned) < fullest.seen_px:
+    "The nucleus made of `pieces`; None if they own less than half of what one of them saw."
+    owned = [piece.owned for piece in pieces if piece.owned.mask.size]
+    fullest = max(pieces, key=lambda piece: piece.seen_px)
+    if sum(np.count_nonzero(blob.mask) for blob in owned) < fullest.seen_px / 2:
         return None
     if len(owned) == 1:
         return Nucleus(owned[0], fullest.note)
     left, top, right, bottom = bounds(owned)
-    return Nucleus(Blob(left, top, paint_blobs(owned, (bottom - top, right - left), left, top) > 0), fullest.note)
-
-
-def _pieces(labels: np.ndarray, across: list[int], down: list[int], notes: Any) -> dict[int, Piece]:
-    (x, _, left, right), (y, _, top, bottom), pieces = across, down, {}
-    for number, box in enumerate(ndimage.find_objects(labels), start=1):
-        if box is not None:
-            mask, x0, y0 = labels[box] == number, x + box[1].start, y + box[0].start
-            own = mask[max(0, top - y0) : max(0, bottom - y0), max(0, left - x0) : max(0, right - x0)]
-            blob = Blob(max(x0, left), max(y0, top), own)
-            pieces[number] = Piece(
-                blob, int(np.count_nonzero(mask)), y + box[0].stop, None if notes is None else notes[number]
-            )
-    return pieces
+    mask = paint_blobs(owned, (bottom - top, right - left), left, top) > 0
+    return Nucleus(Blob(left, top, mask), fullest.note)
 
 # %% ../../nbs/01_stitch.ipynb #0400e3d7
 Key = tuple[int, int, int]  # row, column, label
@@ -90,34 +100,41 @@ class Stitcher:
             key = self._parent[key]
         return key
 
+    def _join(self, one: Key, other: Key) -> None:
+        first, second = sorted([self._root(one), self._root(other)])
+        if first != second:
+            self._parent[second] = first
+
     def add(self, row: int, column: int, labels: np.ndarray, notes: Any = None) -> None:
         "Take one patch's label map. `notes[label]` travels with each piece."
-        across, down = self.columns[column].tolist(), self.rows[row].tolist()
-        self._pieces |= {(row, column, n): piece for n, piece in _pieces(labels, across, down, notes).items()}
+        for number, piece in _pieces(labels, self.columns[column].tolist(), self.rows[row].tolist(), notes).items():
+            self._pieces[row, column, number] = piece
         waiting = self._strips.pop((row, column), {})
-        for r, rows in _shared(self.rows, row):
-            for c, columns in _shared(self.columns, column):
-                if (r, c) in waiting:
-                    for theirs, ours in same_in_strip(waiting[r, c], labels[rows, columns], self.merge_iou):
-                        first, second = sorted([self._root((r, c, theirs)), self._root((row, column, ours))])
-                        if first != second:
-                            self._parent[second] = first
-                elif (r, c) != (row, column):
-                    self._strips[r, c][row, column] = labels[rows, columns].copy()
+        for other_row, rows in _shared(self.rows, row):
+            for other_column, columns in _shared(self.columns, column):
+                neighbour = (other_row, other_column)
+                strip = labels[rows, columns]
+                if neighbour in waiting:
+                    for theirs, ours in same_in_strip(waiting[neighbour], strip, self.merge_iou):
+                        self._join((*neighbour, theirs), (row, column, ours))
+                elif neighbour != (row, column):
+                    self._strips[neighbour][row, column] = strip.copy()
 
     def finish(self, next_row: int | None = None) -> list[Nucleus]:
         "Hand over the nuclei that no patch from `next_row` on can see; without it, all of them."
-        limit = self.rows[next_row, 0] if next_row is not None and next_row < len(self.rows) else np.inf
-        groups, done = defaultdict(list), []
+        unseen_above = self.rows[next_row, 0] if next_row is not None and next_row < len(self.rows) else np.inf
+        groups = defaultdict(list)
         for key in sorted(self._pieces):
             groups[self._root(key)].append(key)
-        for keys in groups.values():
-            if all(self._pieces[key].bottom <= limit for key in keys):
-                done.append(_joined([self._pieces.pop(key) for key in keys]))
+        finished = [
+            _joined([self._pieces.pop(key) for key in keys])
+            for keys in groups.values()
+            if all(self._pieces[key].bottom <= unseen_above for key in keys)
+        ]
         self._parent = {key: parent for key, parent in self._parent.items() if key in self._pieces}
-        for patch in [patch for patch in self._strips if self.rows[patch[0], 0] < limit]:
-            del self._strips[patch]  # it was skipped
-        return [nucleus for nucleus in done if nucleus]
+        for skipped in [patch for patch in self._strips if self.rows[patch[0], 0] < unseen_above]:
+            del self._strips[skipped]
+        return [nucleus for nucleus in finished if nucleus]
 
     def first_open_row(self, next_row: int) -> int:
         "The row from which to run again, to get back the nuclei that are not finished."
