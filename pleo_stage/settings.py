@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from .files import InputError, PathLike, as_path, check_version
 
@@ -20,8 +20,8 @@ from .files import InputError, PathLike, as_path, check_version
 __all__ = ['SETTINGS_VERSION', 'Names', 'Numbers', 'Pairs', 'Share', 'Count', 'Positive', 'RegionClass', 'Candidate',
            'AttributeMethod', 'PAPER', 'Section', 'StudySettings', 'CohortSettings', 'FeatureSettings',
            'FinetuneSettings', 'MilSettings', 'ExternalSettings', 'NucleiSettings', 'ClassSettings', 'SpreadSettings',
-           'AttributeSettings', 'CaseSettings', 'PleomorphismSettings', 'Settings', 'suggest', 'changed',
-           'load_settings']
+           'AttributeSettings', 'CaseSettings', 'TumourSettings', 'PleomorphismSettings', 'Settings', 'suggest',
+           'changed', 'load_settings']
 
 # %% ../nbs/lib/settings.ipynb #9e2047c8
 SETTINGS_VERSION = 1
@@ -207,12 +207,31 @@ class CaseSettings(Section):
     compare_from: int = Field(default=30, ge=15)
 
 
+class TumourSettings(Section):
+    threshold: float = Field(default=0.5, gt=0, lt=1)
+    min_area_mm2: float = Field(default=0.1, ge=0)
+    whole_field_mm2: float = Field(default=1.0, ge=0)
+
+
 class PleomorphismSettings(Section):
     scale: str = "nottingham"
     min_nuclei: int = Field(default=20, ge=5)
     map_um: float = Field(default=250, ge=50)
     sample_nuclei: int = Field(default=1500, ge=100)
     sample_mm2: Positive = 4.0
+    normal_um2: Positive = 30
+    normal_spread: Positive = 0.38
+    grade_2_from: Positive = 1.5
+    grade_3_from: Positive = Field(default=2.0, validate_default=True)
+    reference: Literal["normal", "lymphocytes", "fixed"] = "normal"
+    max_blur_um: Positive = 1.1
+
+    @field_validator("grade_3_from")
+    @classmethod
+    def _above_grade_2(cls, step: float, others: ValidationInfo) -> float:
+        if step <= others.data.get("grade_2_from", 0):
+            raise ValueError("it must be more than grade_2_from")
+        return step
 
 
 class Settings(Section):
@@ -225,6 +244,7 @@ class Settings(Section):
     classes: ClassSettings = ClassSettings()
     spread: SpreadSettings = SpreadSettings()
     attributes: AttributeSettings = AttributeSettings()
+    tumour: TumourSettings = TumourSettings()
     pleomorphism: PleomorphismSettings = PleomorphismSettings()
     case: CaseSettings = CaseSettings()
     cohorts: dict[str, CohortSettings] = {}
