@@ -335,36 +335,33 @@ def _given(section: str, values: Any) -> dict[str, Any]:
     return {key: str(value) if isinstance(value, Path) else value for key, value in values.items() if value is not None}
 
 
+def _checked(name: str, stated: dict[str, Any], given: dict[str, Any], where: str) -> Any:
+    "The section `name`. A fault is laid to the file or to the override, whichever has it."
+    if name not in _SECTIONS and not _COHORT.fullmatch(name):
+        hint = "" if name.startswith("cohort") else suggest(name, _SECTIONS)
+        raise InputError(f"{where} is not a section. {hint} A cohort is [cohort:NAME], in letters, digits, _ . or -.")
+    section = _section(_SECTIONS.get(name, CohortSettings), stated, where)
+    return changed(section, given, f"The override of [{name}]")
+
+
 def load_settings(path: PathLike | None = None, **overrides: dict[str, Any]) -> Settings:
     "The recipe's values, then those in the file at `path`, then `overrides` by section (`None` overrides nothing)."
     file = as_path(path) if path else None
-    source = str(file or "Settings")
+    folder = file.absolute().parent if file else Path()
     stated = _read_ini(file) if file else {}
     given = {name: _given(name, values) for name, values in overrides.items()}
-    _resolve(stated, file.absolute().parent if file else Path())
-    _resolve(
-        {name: values for name, values in given.items() if _COHORT.fullmatch(name)},
-        file.absolute().parent if file else Path(),
-    )
+    _resolve(stated, folder)
+    _resolve({name: values for name, values in given.items() if _COHORT.fullmatch(name)}, folder)
+
     study = stated.get("study", {}) | given.get("study", {})
-    if (version := str(study.get("format_version", "1"))).isdigit():
-        check_version(Path(source), int(version), SETTINGS_VERSION)
+    version = str(study.get("format_version", SETTINGS_VERSION))
+    if file and version.isdigit():
+        check_version(file, int(version), SETTINGS_VERSION)
     recipe = PAPER if study.get("recipe") == "paper" else {}
 
-    checked: dict[str, Any] = {"cohorts": {}}
-    for name in [*_SECTIONS, *stated, *given]:
-        where = f"{source} [{name}]" if name in stated or name not in given else f"The override of [{name}]"
-        cohort = _COHORT.fullmatch(name)
-        if not cohort and name not in _SECTIONS:
-            hint = "" if name.startswith("cohort") else suggest(name, _SECTIONS)
-            raise InputError(
-                f"{where} is not a section. {hint} A cohort is [cohort:NAME], in letters, digits, _ . or -."
-            )
-        model = CohortSettings if cohort else _SECTIONS[name]
-        section = _section(model, recipe.get(name, {}) | stated.get(name, {}), where)
-        section = changed(section, given.get(name, {}), f"The override of [{name}]")
-        if cohort:
-            checked["cohorts"][cohort[1]] = section
-        else:
-            checked[name] = section
-    return Settings(**checked)
+    sections = {}
+    for name in dict.fromkeys([*_SECTIONS, *stated, *given]):
+        where = f"{file} [{name}]" if name in stated else f"The override of [{name}]"
+        sections[name] = _checked(name, recipe.get(name, {}) | stated.get(name, {}), given.get(name, {}), where)
+    cohorts = {match[1]: section for name, section in sections.items() if (match := _COHORT.fullmatch(name))}
+    return Settings(cohorts=cohorts, **{name: sections[name] for name in _SECTIONS})

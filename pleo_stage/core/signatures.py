@@ -72,7 +72,7 @@ _OPENINGS = {
 _MARKERS = {".key.json": "step", "model.json": "train", "case.json": "case", ".run.json": "nuclei"}
 _BESIDE_A_MARKER = {
     "train": r"model\.json|weights\.safetensors|validation\.(csv|parquet)|(flowchart|unused|best_f1)\.csv",
-    "case": r"case\.json",
+    "case": r"case\.json|\.run\.json|.+\.nuclei\.parquet",
     "nuclei": r"\.run\.json|.+\.nuclei\.parquet",
     "step": r".+",
 }
@@ -80,6 +80,8 @@ _BESIDE_A_MARKER = {
 
 def _maker_of_folder(folder: Path) -> str:
     "Which command a folder without a record belongs to, or an empty string."
+    if folder.name in ("nuclei", "attention") and _maker_of_folder(folder.parent) == "case":
+        return "case"
     for name, maker in _MARKERS.items():
         if (folder / name).is_file() and (name.startswith(".") or b'"format_version"' in _head(folder / name)):
             return maker
@@ -114,7 +116,7 @@ def _signature(path: Path) -> Signature | None:
     head = _head(path).decode("utf-8-sig", "replace")
     for opening, stated in _OPENINGS.items():
         if re.match(opening, head):
-            return Signature(stated or maker or "pleo_stage")
+            return Signature(maker if maker == "case" else stated or maker or "pleo_stage")
     for parent in path.parents[:2]:
         is_figure = path.suffix in (".png", ".svg", ".csv", ".json") and is_our_page(
             parent.parent / f"{parent.name}.html"

@@ -14,18 +14,23 @@ from .tables import read_table, write_csv
 from ..files import InputError
 
 # %% auto #0
-__all__ = ['STATUS_COLUMNS', 'merge_by_slide', 'check_results_folder', 'write_status']
+__all__ = ['STATUS_COLUMNS', 'read_by_slide', 'merge_by_slide', 'check_results_folder', 'write_status']
 
 # %% ../../nbs/lib/core/status_tables.ipynb #57ae2372
 STATUS_COLUMNS = ["slide_id", "status", "n_patches", "mpp", "reason"]
 
 
+def read_by_slide(path: Path) -> pd.DataFrame:
+    "One of our tables as text, with each `slide_id` as it was before `write_csv` guarded it against spreadsheets."
+    table = pd.read_csv(path, dtype=str, keep_default_na=False)
+    return table.assign(slide_id=table.slide_id.str.replace(r"^'(?=\s*[=+@-])", "", regex=True))
+
+
 def merge_by_slide(rows: pd.DataFrame, path: Path, slide_ids: Iterable[str], own: list[str]) -> None:
     "Write `rows`, with the columns `own` first, in place of the earlier rows of `slide_ids`. Call it inside a `claim`."
     if path.exists():
-        old = pd.read_csv(path, dtype=str, keep_default_na=False)
-        ids = old.slide_id.str.replace(r"^'(?=\s*[=+@-])", "", regex=True)  # as they were before `write_csv`
-        rows = pd.concat([old[~ids.isin(list(slide_ids))].astype(object), rows.astype(object)])
+        old = read_by_slide(path)
+        rows = pd.concat([old[~old.slide_id.isin(list(slide_ids))].astype(object), rows.astype(object)])
     columns = [*own, *(name for name in rows if name not in own)]
     write_csv(rows.reindex(columns=columns).sort_values("slide_id", kind="stable"), path)
 

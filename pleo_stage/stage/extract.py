@@ -181,7 +181,12 @@ def extract_features(
 
 # %% ../../nbs/lib/stage/extract.ipynb #8ac402dc
 def features_like(
-    identity: Identity, files: list[SlideFile], out: Path, study: StudySettings, encoder: str | None = None
+    identity: Identity,
+    files: list[SlideFile],
+    out: Path,
+    study: StudySettings,
+    encoder: str | None = None,
+    replace: bool = False,
 ) -> tuple[dict[str, Path], pd.DataFrame]:
     "Features with this `identity` for `files`: the paths of those that were made, and the status table."
     if "location" not in identity:
@@ -193,5 +198,5 @@ def features_like(
     require_same(
         extractor.identity | {"width": identity["width"]}, identity, extractor.settings.encoder, "the model's encoder"
     )
-    status = extract_features(files, out, extractor, study)
+    status = extract_features(files, out, extractor, study, replace)
     return {name: out / f"{name}.h5" for name in status.slide_id[status.status == "ok"]}, status
