@@ -5,228 +5,269 @@
 # %% ../../nbs/lib/clinical/cohorts.ipynb #78c66817
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from .exclusions import Rule, first_reason, nightingale_treated, stage_rules, tcga_rules
-from .staging import STAGES, parse_stage, stage_from_tnm
-from ..core.tables import is_missing, one_spelling, plain, read_table
-from ..files import InputError, some
+from .rows import BARCODE, COLUMNS, CONFLICT, Rows, one_row_each, read_rows, slide_key
+from .staging import STAGES, parse_stage
+from ..core.tables import is_missing, one_spelling, parse_column, plain, quoted, read_table
+from ..files import InputError, PathLike, as_path, counted, some
 from ..settings import suggest
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
+
 # %% auto #0
-__all__ = ['COLUMNS', 'CONFLICT', 'slide_key', 'Cohort', 'parse_column', 'read_cohort', 'pair_slides']
+__all__ = ['log', 'Cohort', 'rules_on_column', 'read_cohort', 'with_patients', 'read_second_table', 'read_grades', 'pair_slides']
 
 # %% ../../nbs/lib/clinical/cohorts.ipynb #6b46acaa
-COLUMNS = {
-    "patient_id": ["bcr_patient_barcode", "patient_id", "case_submitter_id", "cases.submitter_id", "patient_ngsci_id",
-                   "patient", "patient no", "patient number", "case_id", "case"],
-    "slide_id": ["slide_id", "slide number", "slide", "slides", "WSI Filename", "filename"],
-    "stage": ["stage", "ajcc_pathologic_tumor_stage", "ajcc_pathologic_stage", "pathologic stage", "pTNM stage",
-              "diagnoses.ajcc_pathologic_stage", "pathological stage", "pstage", "ajcc stage", "stage group"],
-    "pT": ["pT", "ajcc_tumor_pathologic_pt", "path_t_stage", "ajcc_pathologic_t", "diagnoses.ajcc_pathologic_t", "T"],
-    "pN": ["pN", "ajcc_nodes_pathologic_pn", "path_n_stage", "ajcc_pathologic_n", "diagnoses.ajcc_pathologic_n", "N"],
-    "pM": ["pM", "ajcc_metastasis_pathologic_pm", "path_m_stage", "ajcc_pathologic_m", "diagnoses.ajcc_pathologic_m",
-           "M"],
-    "age": ["age", "age_at_index", "demographic.age_at_index", "patients age", "patient age", "age_at_diagnosis"],
-    "sex": ["sex", "gender", "demographic.gender"],
-    "neoadjuvant": ["history_neoadjuvant_trtyn", "history_neoadjuvant_treatment", "prior_treatment",
-                    "diagnoses.prior_treatment"],
-    "prior_cancer": ["prior_dx", "history_other_malignancy", "other_malignancy", "prior_malignancy",
-                     "diagnoses.prior_malignancy"],
-    "site": ["site", "hospital", "centre", "center"],
-    "specimen": ["specimen", "specimen type"],
-    "is_primary": ["diagnoses.diagnosis_is_primary_disease"],
-    "excluded": [],
-}  # fmt: skip
-_BARCODE = r"(?i)TCGA-\w\w-\w{4}"
-_EXTENSION = r"(?i)\.(svs|ndpi|mrxs|scn|bif|tiff?|czi|dcm|png|jpe?g|h5|pt|npy)$"
-
-
-def slide_key(name: str) -> str:
-    "A slide's id as it is compared: without letter case, or an extension typed into a table."
-    return re.sub(_EXTENSION, "", name).casefold()
-
-# %% ../../nbs/lib/clinical/cohorts.ipynb #a1ff391a
-@dataclass
+@dataclass(repr=False)
 class Cohort:
+    "The patients of a clinical table, with their stage and any reason to exclude them."
+
     path: Path
-    patients: pd.DataFrame  # indexed by patient_id: stage, excluded, and the table's other columns
-    slides: dict[str, str]  # `slide_key` -> patient_id, where the table names slides; empty for a slide left out
+    patients: pd.DataFrame  # text, indexed by patient_id: stage, excluded, and the table's other columns
+    slides: dict[str, str]  # `slide_key` -> patient_id, where the table names slides
     rules: list[Rule]
+    notes: list[str] = field(default_factory=list)
+    slides_left_out: frozenset[str] = frozenset()  # those of excluded biopsies, by `slide_key`
+
+    @property
+    def included(self) -> pd.DataFrame:
+        "The patients whom no rule excludes."
+        return self.patients[self.patients.excluded == ""]
+
+    def excluding(self, rules: list[Rule]) -> Cohort:
+        "The same cohort, with more rules after its own. Rules with the same reason become one."
+        hits: dict[str, pd.Series | None] = {}
+        for reason, more in [*self.rules, *rules]:
+            earlier = hits.get(reason)
+            hits[reason] = more if earlier is None else earlier if more is None else earlier | more
+        rules = [Rule(*rule) for rule in hits.items()]
+        patients = self.patients.assign(excluded=first_reason(rules, self.patients.index))
+        return replace(self, patients=patients, rules=rules)
 
     def flowchart(self) -> pd.DataFrame:
         "How many patients each rule excludes, and how many are left."
         counts = self.patients.excluded.value_counts().to_dict()
-        out = pd.Series([counts.pop(rule.reason, 0) for rule in self.rules])
-        shown = [str(n) if rule.hits is not None else "not applied" for n, rule in zip(out, self.rules, strict=True)]
-        return pd.DataFrame(
-            {"rule": [r.reason for r in self.rules], "excluded": shown, "left": len(self.patients) - out.cumsum()}
-        )
+        left = len(self.patients)
+        rows = []
+        for reason, hits in self.rules:
+            count = counts.pop(reason, 0)
+            left -= count
+            rows.append((reason, "not applied" if hits is None else str(count), left))
+        return pd.DataFrame(rows, columns=["rule", "excluded", "left"])
+
+    def plot(self) -> Figure:
+        "The flowchart, from all the patients to those who are left."
+        from pleo_stage.core.plots import flowchart
+
+        counts = self.patients.excluded.value_counts()
+        return flowchart(len(self.patients), {reason: int(counts.get(reason, 0)) for reason, _ in self.rules})
 
     def ages(self) -> pd.Series:
-        "Age in years, or NaN. It only balances splits, so `90 or older` is read as 90."
+        "Age in years, or NaN. `90 or older` is read as 90."
         text = self.patients.get("age", pd.Series("", self.patients.index))
-        return text.str.extract(r"(\d+)", expand=False).astype(float)
+        return text.str.extract(r"([0-9]+)", expand=False).astype(float)
+
+    def heading(self, name: str) -> str | None:
+        "The heading of the column called `name`, however it is written, or None if there is none."
+        return name if name in self.patients else {plain(column): column for column in self.patients}.get(plain(name))
 
     def column(self, name: str) -> pd.Series:
-        "The column called `name`, however it is written, with an empty string where nothing is known."
-        known = {plain(column): column for column in self.patients}
-        if plain(name) not in known:
-            raise InputError(f"{self.path} has no column '{name}'. {suggest(name, self.patients.columns)}")
-        values = self.patients[name if name in self.patients else known[plain(name)]]
+        "The column called `name`, with an empty string where nothing is known."
+        if (heading := self.heading(name)) is None:
+            raise InputError(
+                f"{self.path} has no column '{name}'. {suggest(name, self.patients.columns.str.lower().unique())}"
+            )
+        values = self.patients[heading]
         return one_spelling(values.mask(values.map(is_missing) | (values == CONFLICT), ""))
 
+    def __len__(self) -> int:
+        return len(self.patients)
+
+    def __repr__(self) -> str:
+        return f"{self.path.name}: {counted(len(self), 'patient')}, {len(self.included):,} included"
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        sentences = "".join(f"<p>{escape(sentence)}</p>" for sentence in [repr(self), *self.notes])
+        shown = [column for column in COLUMNS if column in self.patients]
+        return sentences + self.patients[shown].to_html(max_rows=10)
+
+# %% ../../nbs/lib/clinical/cohorts.ipynb #a1ff391a
+_TCGA_SHARE = 0.5  # of the ids, for a table to be TCGA's
+
+
+def _cohort(rows: Rows, rules: str, target: str | None) -> Cohort:
+    patients = one_row_each(rows.table)
+    notes = list(rows.notes)
+    is_barcode = patients.index.str.fullmatch(BARCODE)
+    is_tcga = is_barcode.mean() >= _TCGA_SHARE
+    if is_tcga and "site" not in patients:
+        patients["site"] = patients.index.str[5:7].where(is_barcode, "")
+    apply_tcga = rules == "tcga" or (rules == "auto" and is_tcga and not rows.slides)
+    if is_barcode.any() and not is_barcode.all():
+        odd = patients.index[~is_barcode]
+        applied = "were applied to all" if apply_tcga else "were not applied"
+        notes.append(f"{rows.path.name} has ids that are no TCGA barcodes: {some(odd)}. The TCGA rules {applied}.")
+
+    stated = rows.table.excluded.replace("", None).groupby(rows.table.patient_id).first().reindex(patients.index)
+    in_order = [Rule(reason, stated == reason) for reason in stated.dropna().unique()]
+    if target == "stage":
+        in_order += _rules_on_stage(patients, is_tcga, rows.path, notes)
+    elif target:
+        in_order += rules_on_column(patients[target], target)
+    if apply_tcga:
+        in_order += tcga_rules(patients.replace(CONFLICT, ""), rows.path)
+    patients["stage_group"] = patients.stage
+    patients["stage"] = patients.stage.where(patients.stage.isin(STAGES), "")
+    return Cohort(rows.path, patients.drop(columns="against_tnm"), rows.slides, [], notes).excluding(in_order)
+
+
+def rules_on_column(cells: pd.Series, name: str) -> list[Rule]:
+    "The rules that exclude patients for whom a column has no single value."
+    return [Rule(f"rows disagree on {name}", cells == CONFLICT), Rule(f"{name} unknown", cells.map(is_missing))]
+
 # %% ../../nbs/lib/clinical/cohorts.ipynb #6707056a
-def parse_column(table: pd.DataFrame, columns: list[str], parse: Callable[..., str], path: Path) -> pd.Series:
-    "`parse` of each row's cells in `columns`; what it cannot read is an error that names the line."
-    parsed = {}
-    for line, *cells in table.reindex(columns=columns, fill_value="").itertuples():
-        try:
-            parsed[line] = parse(*cells)
-        except ValueError as error:
-            raise InputError(f"{path}, line {line}: {error}. Correct the cell, or empty it.") from None
-    return pd.Series(parsed, dtype=str)
-
-
-def _stages(table: pd.DataFrame, path: Path) -> pd.Series:
-    stage = parse_column(table, ["stage"], parse_stage, path)
-    if "pT" in table and "pN" in table:
-        blank = table[table.stage == ""] if "stage" in table else table
-        if "stage" not in table or not table.patient_id.str.fullmatch(_BARCODE).all():
-            stage[blank.index] = parse_column(blank, ["pT", "pN", "pM"], stage_from_tnm, path)
-    return stage
-
-# %% ../../nbs/lib/clinical/cohorts.ipynb #2199e586
-CONFLICT = "(rows differ)"
-
-
-def _one_row_each(table: pd.DataFrame) -> pd.DataFrame:
-    stated = table.drop(columns="patient_id").replace("", None).groupby(table.patient_id, sort=False)
-    return stated.first().mask(stated.nunique() > 1, CONFLICT).fillna("").astype(str)
-
-
-def _slides_of(table: pd.DataFrame, path: Path) -> dict[str, str]:
-    slides: dict[str, str] = {}
-    for line, cell, patient in table.reindex(columns=["slide_id", "patient_id"], fill_value="").itertuples():
-        for name in filter(None, [cell, *re.split(r"\s*[,;]\s*", cell)]):
-            if slides.setdefault(slide_key(name), patient) != patient:
-                other = slides[slide_key(name)]
-                raise InputError(
-                    f"{path}, line {line}: slide '{name}' belongs to both '{other}' and '{patient}'. Correct it."
-                )
-    return slides
-
-# %% ../../nbs/lib/clinical/cohorts.ipynb #adccd1b3
-def _patient_ids(table: pd.DataFrame, path: Path) -> pd.Series:
-    if "patient_id" in table:
-        ids = table.patient_id
-    elif "slidenumber" in map(plain, table.columns):
-        ids = table.slide_id.str.extract(r"^(\d+[A-Za-z]*)", expand=False).fillna("")
-    elif table.slide_id.str.match(_BARCODE).all():
-        ids = table.slide_id.str[:12]
-    else:
-        raise InputError(f"{path} has no patient_id column. Add one, so that no patient is on both sides of a split.")
-    if (ids == "").any():
-        raise InputError(f"{path}, line {(ids == '').idxmax()}, has no patient id. Fill it in, or delete the row.")
-    ids = ids.mask(ids.str.fullmatch(_BARCODE), ids.str.upper())
-    spellings = ids.groupby(ids.str.casefold()).unique()
-    if len(mixed := spellings[spellings.map(len) > 1]):
-        raise InputError(
-            f"{path} has the patient ids {some(mixed.iloc[0])}, which differ only in case. Write them alike."
-        )
-    return ids
-
-
-def _rows(path: Path, columns: Mapping[str, str], target: str) -> pd.DataFrame:
-    for name in columns.keys() - COLUMNS.keys():
-        raise InputError(f"The setting `columns` names '{name}', which is not one of ours. {suggest(name, COLUMNS)}")
-    labels = [["stage"], ["pT", "pN"]] if target == "stage" else [[target]]
-    aliases = {target: [target]} | COLUMNS | {ours: [theirs] for ours, theirs in columns.items()}
-    table = read_table(path, aliases, [[who, *label] for label in labels for who in ("patient_id", "slide_id")])
-    for ours in columns.keys() - set(table.columns):
-        raise InputError(f"{path} has no column '{columns[ours]}'. {suggest(columns[ours], table.columns)}")
-    if "patient_id" in table:  # TCGA's biotab files have two more header rows
-        table = table[~table.patient_id.str.match("(?i)bcr_patient_barcode|CDE_ID:")]
-    if table.empty:
-        raise InputError(f"{path} has a header and no patients. Check that it is the right file.")
-    table = table.assign(patient_id=_patient_ids(table, path))
-    if "is_primary" in table:  # GDC lists a patient's other cancers too
-        primary = table.is_primary.str.casefold() == "true"
-        table = table[primary | ~primary.groupby(table.patient_id).transform("any")]
-    return table.assign(stage=_stages(table, path))
+def _rules_on_stage(patients: pd.DataFrame, is_tcga: bool, path: Path, notes: list[str]) -> list[Rule]:
+    rules = [Rule("rows disagree on stage", patients.stage == CONFLICT), *stage_rules(patients.stage)]
+    rules.append(Rule("stage columns disagree", patients.stage == "columns differ"))
+    contradicted = (patients.against_tnm != "") & patients.stage.isin(STAGES)
+    if contradicted.any():
+        examples = some(f"{name} ({cells})" for name, cells in patients.against_tnm[contradicted].items())
+        outcome = "TCGA's recorded stage is kept" if is_tcga else "They are excluded until the table is corrected"
+        who = counted(int(contradicted.sum()), "patient")
+        notes.append(f"In {path.name} the stage of {who} contradicts their TNM: {examples}. {outcome}.")
+    return rules if is_tcga else [*rules, Rule("stage contradicts TNM", contradicted)]
 
 # %% ../../nbs/lib/clinical/cohorts.ipynb #2f2c502c
-def _read_nightingale(folder: Path) -> Cohort:
+def _read_nightingale(folder: Path, target: str | None) -> Cohort:
     def read(name: str, *columns: str) -> pd.DataFrame:
-        return read_table(folder / name, dict.fromkeys(columns, ()), [columns])
+        table = read_table(folder / name, dict.fromkeys(columns, ()), [columns])
+        return table.rename(columns={"patient_ngsci_id": "patient_id"})
 
+    if target not in ("stage", None):
+        raise InputError(
+            f"Nightingale's tables in {folder} give only the stage. Give a table with a '{target}' column."
+        )
     slides = read("biopsy-slides.csv", "slide_id", "biopsy_id", "patient_ngsci_id")
     rows = read("cancer-staging.csv", "biopsy_id", "patient_ngsci_id", "assessment_type", "stage")
     rows["stage"] = parse_column(rows, ["stage"], parse_stage, folder / "cancer-staging.csv")
-    rows["pathological"] = (rows.assessment_type.str.casefold() == "pathological") & (rows.stage != "")
+    ids = pd.Index(pd.concat([slides.patient_id, rows.patient_id]).unique(), name="patient_id")
+
+    pathological = (rows.assessment_type.str.casefold() == "pathological") & (rows.stage != "")
     treated = nightingale_treated(folder, pd.Index(rows.biopsy_id.unique()))
-    usable = rows.pathological & (True if treated is None else ~rows.biopsy_id.map(treated))
-    ids = pd.Index(pd.concat([slides.patient_ngsci_id, rows.patient_ngsci_id]).unique(), name="patient_id")
-    labelled = rows[usable | (rows.pathological & ~usable.groupby(rows.patient_ngsci_id).transform("any"))]
-    patients = _one_row_each(labelled.rename(columns={"patient_ngsci_id": "patient_id"})[["patient_id", "stage"]])
-    patients = patients.reindex(ids, fill_value="")
-    patients.loc[(patients.stage == "") & ids.isin(rows.patient_ngsci_id[rows.stage != ""]), "stage"] = "clinical"
-    only_treated = None if treated is None else ~ids.to_series().isin(rows.patient_ngsci_id[usable])
-    owners = slides.patient_ngsci_id.where(slides.biopsy_id.isin(rows.biopsy_id[usable]), "")
-    mapping = dict(zip(slides.slide_id.map(slide_key), owners, strict=True))
-    return _cohort(folder, patients, mapping, "stage", [Rule("biopsy after treatment, or not known", only_treated)])
+    usable = pathological if treated is None else pathological & ~rows.biopsy_id.map(treated)
+    has_usable = usable.groupby(rows.patient_id).transform("any")
+    labelled = rows[usable | (pathological & ~has_usable)]
+    stage = one_row_each(labelled[["patient_id", "stage"]]).stage.reindex(ids, fill_value="")
+    stage[(stage == "") & ids.isin(rows.patient_id[rows.stage != ""])] = "clinical"
 
-
-def _cohort(path: Path, patients: pd.DataFrame, slides: dict[str, str], target: str, more: list[Rule]) -> Cohort:
-    stated = patients.get("excluded", pd.Series("", patients.index))  # as in a table that `cohort` wrote
-    rules = [Rule(why, stated == why) for why in stated.unique() if why.casefold() not in ("", "no", "false", "0")]
-    rules += [Rule(f"rows disagree on {target}", patients[target] == CONFLICT)]
-    rules += (
-        stage_rules(patients.stage)
-        if target == "stage"
-        else [Rule(f"{target} unknown", patients[target].map(is_missing))]
-    )
-    rules += more
-    stage = patients.stage.where(patients.stage.isin(STAGES), "")
-    return Cohort(path, patients.assign(excluded=first_reason(rules, patients.index), stage=stage), slides, rules)
+    only_treated = None if treated is None else ~ids.to_series().isin(rows.patient_id[usable])
+    rules = [Rule("rows disagree on stage", stage == CONFLICT), *stage_rules(stage)]
+    rules.append(Rule("biopsy after treatment, or not known", only_treated))
+    patients = pd.DataFrame({"stage": stage.where(stage.isin(STAGES), ""), "stage_group": stage})
+    keys = slides.slide_id.map(slide_key)
+    left_out = frozenset(keys[~slides.biopsy_id.isin(rows.biopsy_id[usable])])
+    owners = dict(zip(keys, slides.patient_id, strict=True))
+    return Cohort(folder, patients, owners, [], [], left_out).excluding(rules if target else [])
 
 # %% ../../nbs/lib/clinical/cohorts.ipynb #082a5ed1
+_NIGHTINGALE_TABLES = ("outcomes.csv", "cancer-staging.csv", "biopsy-slides.csv")
+_RULES = ("auto", "tcga", "none")
+
+
 def read_cohort(
-    path: Path,  # a table, or Nightingale's folder of tables
+    path: PathLike,  # a table, or Nightingale's folder of tables
     columns: Mapping[str, str] | None = None,  # our name for a column -> the table's
     rules: str = "auto",  # or `tcga`, or `none` for the stage rules alone
-    target: str = "stage",  # the column to be predicted
+    target: str | None = "stage",  # the column that a patient must have; None for a table that is only looked up
 ) -> Cohort:
     "The patients of a clinical table, with their stage and any reason to exclude them."
-    is_nightingale = path.name in ("outcomes.csv", "cancer-staging.csv", "biopsy-slides.csv")
-    if path.is_dir() or (is_nightingale and path.with_name("cancer-staging.csv").exists()):
-        return _read_nightingale(path if path.is_dir() else path.parent)
-    table = _rows(path, columns or {}, target)
-    patients, slides = _one_row_each(table), _slides_of(table, path)
-    is_tcga = patients.index.str.fullmatch(_BARCODE).all()
-    if is_tcga and "site" not in patients:
-        patients["site"] = patients.index.str[5:7]
-    apply_tcga = rules == "tcga" or (rules == "auto" and is_tcga and not slides)
-    return _cohort(path, patients, slides, target, tcga_rules(patients, path.parent) if apply_tcga else [])
+    path = as_path(path)
+    if rules not in _RULES:
+        raise InputError(f"'{rules}' is not a set of rules. {suggest(rules, _RULES)}")
+    if path.is_dir():
+        cohort = _read_nightingale(path, target)
+    elif path.name in _NIGHTINGALE_TABLES and path.with_name("cancer-staging.csv").exists():
+        cohort = _read_nightingale(path.parent, target)
+    else:
+        cohort = _cohort(read_rows(path, columns or {}, target), rules, target)
+    for note in cohort.notes:
+        log.warning(note)
+    return with_patients(cohort)
+
+
+def with_patients(cohort: Cohort) -> Cohort:
+    "`cohort`, unless it excludes everybody."
+    if cohort.included.empty:
+        reasons = some(f"{reason} ({count})" for reason, count in cohort.patients.excluded.value_counts().items())
+        raise InputError(
+            f"{cohort.path} yields no patient. All are excluded: {reasons}. Correct the table, or name the right "
+            "column with --column (the setting `columns`)."
+        )
+    return cohort
+
+# %% ../../nbs/lib/clinical/cohorts.ipynb #63a82b4c
+def read_second_table(path: PathLike, columns: Mapping[str, str] | None = None, needed: str | None = None) -> Cohort:
+    "A table that has patients and the column `needed`, with no rule but its own `excluded`."
+    return _cohort(read_rows(as_path(path), columns or {}, needed, strict=False), "none", None)
+
+
+def _parse_grade(text: str) -> float:
+    if is_missing(text) or text == CONFLICT or plain(text) == "gx":
+        return float("nan")
+    match = re.fullmatch(r"(?:g|grade|score)? ?(?:([123])(?:[.,]0+)?|(i{1,3}))", text.casefold())
+    if not match:
+        raise ValueError(f"{quoted(text)} is not a grade of 1, 2 or 3")
+    return float(match[1] or len(match[2]))
+
+
+def read_grades(path: PathLike, columns: Mapping[str, str] | None = None) -> Cohort:
+    "A table of pathologists' grades. Its patients have a `grade` of 1.0, 2.0 or 3.0, or NaN and a reason."
+    cohort = read_second_table(path, columns, "grade")
+    grades = parse_column(cohort.patients, ["grade"], _parse_grade, cohort.path).astype(float)
+    cohort = cohort.excluding([Rule("grade unknown", grades.isna())])
+    return with_patients(replace(cohort, patients=cohort.patients.assign(grade=grades)))
 
 # %% ../../nbs/lib/clinical/cohorts.ipynb #b7ff4a50
+def _longest_start(name: str, ids: Mapping[str, str]) -> str | None:
+    "The patient whose id is the longest start of `name` that ends at a separator."
+    ends = [len(name), *reversed([separator.start() for separator in re.finditer(r"[-_. ]", name)])]
+    starts = (name[:end].casefold() for end in ends)
+    return next((ids[start] for start in starts if start in ids), None)
+
+
 def pair_slides(slide_ids: Iterable[str], cohort: Cohort | None) -> pd.DataFrame:
     "A row for each slide: its `slide_id`, its `patient_id`, and why it is `unused` for training, if it is."
-    ids = {name.casefold(): name for name in cohort.patients.index} if cohort else {}
-    excluded, rows = cohort.patients.excluded.to_dict() if cohort else {}, []
+    excluded = {} if cohort is None else cohort.patients.excluded.to_dict()
+    listed = {} if cohort is None else cohort.slides
+    left_out = frozenset() if cohort is None else cohort.slides_left_out
+    ids = {patient.casefold(): patient for patient in excluded}
+    rows = []
     for name in slide_ids:
-        starts = [name, *(name[: m.start()] for m in reversed(list(re.finditer(r"[-_. ]", name))))]
-        if cohort and cohort.slides:
-            patient = cohort.slides.get(name.casefold(), cohort.slides.get(slide_key(name)))
+        key = name.casefold() if name.casefold() in listed else slide_key(name)
+        patient = listed.get(key) if listed else _longest_start(name, ids)
+        if patient is None:
+            barcode = re.match(BARCODE, name)
+            rows.append((name, barcode[0].upper() if barcode else name, "not in the table"))
+        elif excluded[patient]:
+            rows.append((name, patient, excluded[patient]))
+        elif key in left_out:
+            rows.append((name, patient, "its biopsy is excluded"))
+        elif not listed and re.match(BARCODE + r"-\w{3}-\w\w-(?!DX)", name):
+            rows.append((name, patient, "not a diagnostic slide"))
         else:
-            patient = next((ids[start.casefold()] for start in starts if start.casefold() in ids), None)
-        frozen = re.match(_BARCODE + r"-\w{3}-\w\w-(?!DX)", name) and not (cohort and cohort.slides)
-        unused = "not in the table" if patient is None else excluded.get(patient, "its biopsy is excluded")
-        own = name[:12].upper() if re.match(_BARCODE, name) else name
-        rows.append((name, patient or own, unused or ("not a diagnostic slide" if frozen else "")))
+            rows.append((name, patient, ""))
     return pd.DataFrame(rows, columns=["slide_id", "patient_id", "unused"], dtype=str)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ..core.tables import is_missing, numbers, read_table
+from .staging import NOT_STUDIED
+from ..core.tables import is_missing, numbers, parse_column, read_table, yes_or_no
 
 # %% auto #0
 __all__ = ['TIMELINES', 'Rule', 'first_reason', 'stage_rules', 'tcga_rules', 'nightingale_treated']
@@ -32,10 +33,7 @@ def first_reason(rules: list[Rule], index: pd.Index) -> pd.Series:
 
 def stage_rules(stage: pd.Series) -> list[Rule]:
     "The rules for every cohort: the study is of pathological stages I to III."
-    named = {"": "stage unknown", "0": "stage 0", "IV": "stage IV", "clinical": "clinical stage only"}
-    return [
-        Rule(reason, stage == value) for value, reason in (named | {"post-therapy": "staged after therapy"}).items()
-    ]
+    return [Rule(reason, stage == value) for value, reason in NOT_STUDIED.items()]
 
 # %% ../../nbs/lib/clinical/exclusions.ipynb #0b9c4e02
 TIMELINES = ("data_timeline_sample_acquisition.txt", "data_timeline_treatment.txt")
@@ -47,24 +45,39 @@ def _days(path: Path, last: bool) -> pd.Series:
     return days.max(skipna=False) if last else days.min(skipna=False)
 
 
-def tcga_rules(patients: pd.DataFrame, folder: Path) -> list[Rule]:
-    "The paper's rules for a table indexed by patient, from `folder`."
-    absent = late = None
+def _timeline_rules(ids: pd.Index, folder: Path) -> list[Rule]:
+    undated = None
+    late = None
     if all((folder / name).exists() for name in TIMELINES):
-        sampled, treated = _days(folder / TIMELINES[0], last=True), _days(folder / TIMELINES[1], last=False)
-        absent = ~(patients.index.to_series().isin(sampled.index) & patients.index.isin(treated.index))
-        late = ~(sampled.reindex(patients.index) < treated.reindex(patients.index))
+        sampled = _days(folder / TIMELINES[0], last=True)
+        treated = _days(folder / TIMELINES[1], last=False)
+        undated = ~(ids.to_series().isin(sampled.index) & ids.isin(treated.index))
+        late = ~(sampled.reindex(ids) < treated.reindex(ids))
+    return [Rule("no treatment or sampling dates", undated), Rule("sampled after treatment began", late)]
 
-    def unless(column: str, *values: str) -> pd.Series | None:
-        known = column in patients and not patients[column].map(is_missing).all()
-        return ~patients[column].str.casefold().isin(values) if known else None
+# %% ../../nbs/lib/clinical/exclusions.ipynb #449cdc2d
+def _is_not_no(text: str) -> bool:
+    is_both = text.casefold().startswith("both history")  # TCGA's yes for a cancer before and another alongside
+    return is_both or yes_or_no(text) is not False
 
+
+def tcga_rules(patients: pd.DataFrame, path: Path) -> list[Rule]:
+    "The paper's rules for the table at `path`, given as a row for each patient."
+
+    def is_stated(column: str) -> bool:
+        return column in patients and not patients[column].map(is_missing).all()
+
+    def unless_no(column: str) -> pd.Series | None:
+        if not is_stated(column):
+            return None
+        return parse_column(patients, [column], _is_not_no, path)
+
+    not_female = ~patients.sex.str.casefold().isin(["female", "f"]) if is_stated("sex") else None
     return [
-        Rule("no treatment or sampling dates", absent),
-        Rule("sampled after treatment began", late),
-        Rule("neoadjuvant therapy, or not known", unless("neoadjuvant", "no")),
-        Rule("not female", unless("sex", "female", "f")),
-        Rule("earlier cancer, or not known", unless("prior_cancer", "no")),
+        *_timeline_rules(patients.index, path.parent),
+        Rule("neoadjuvant therapy, or not known", unless_no("neoadjuvant")),
+        Rule("not female", not_female),
+        Rule("earlier cancer, or not known", unless_no("prior_cancer")),
     ]
 
 # %% ../../nbs/lib/clinical/exclusions.ipynb #99128ed9
@@ -73,24 +86,21 @@ _THERAPIES = {
     "rx_chemo_dt": "chemo_summ_cd",
     "rx_hormone_dt": "hormone_summ_cd",
 }
+_NOT_GIVEN = (0, 7)  # the registry's codes
 
 
 def _by_biopsy(path: Path, columns: list[str], biopsies: pd.Index) -> pd.DataFrame | None:
     if not path.exists():
         return None
     table = read_table(path, dict.fromkeys(["biopsy_id", *columns], ()), [["biopsy_id", *columns]])
+    dates = [column for column in columns if column.endswith("_dt")]
     for column in columns:
-        is_date = column.endswith("_dt")
-        table[column] = (
-            pd.to_datetime(table[column], format="ISO8601", errors="coerce")
-            if is_date
-            else numbers(table, column, path)
-        )
-    return (
-        table.groupby("biopsy_id")[columns]
-        .agg({c: "min" if c.endswith("_dt") else "max" for c in columns})
-        .reindex(biopsies)
-    )
+        if column in dates:
+            table[column] = pd.to_datetime(table[column], format="ISO8601", errors="coerce")
+        else:
+            table[column] = numbers(table, column, path)
+    earliest_or_highest = {column: "min" if column in dates else "max" for column in columns}
+    return table.groupby("biopsy_id").agg(earliest_or_highest).reindex(biopsies)
 
 
 def nightingale_treated(folder: Path, biopsies: pd.Index) -> pd.Series | None:
@@ -102,7 +112,7 @@ def nightingale_treated(folder: Path, biopsies: pd.Index) -> pd.Series | None:
         return None
     response = items.response_neoadjuv_therapy
     later = [
-        (therapy[day] > outcomes.biopsy_dt) | (therapy[day].isna() & therapy[code].isin([0, 7]))
+        (therapy[day] > outcomes.biopsy_dt) | (therapy[day].isna() & therapy[code].isin(_NOT_GIVEN))
         for day, code in _THERAPIES.items()
     ]
     return ~((response == 0) | (response.isna() & pd.concat(later, axis=1).all(axis=1)))

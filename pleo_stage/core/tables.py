@@ -10,7 +10,8 @@ import io
 import itertools
 import re
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,19 @@ import pandas as pd
 from ..files import InputError, atomic, some
 
 # %% auto #0
-__all__ = ['MAX_TABLE_BYTES', 'Aliases', 'plain', 'quoted', 'one_spelling', 'is_missing', 'read_table', 'numbers', 'parse_column',
-           'yes_or_no', 'flags', 'write_csv']
+__all__ = ['MAX_TABLE_BYTES', 'MAX_TABLE_CELLS', 'Rows', 'Aliases', 'plain', 'quoted', 'one_spelling', 'is_missing',
+           'NoHeaderError', 'read_table', 'is_number', 'numbers', 'parse_column', 'yes_or_no', 'flags', 'write_csv']
 
 # %% ../../nbs/lib/core/tables.ipynb #a174a43b
 MAX_TABLE_BYTES = 200 * 2**20
+MAX_TABLE_CELLS = 50_000_000
 _HEADER_WITHIN_ROWS = 50
+_FORMULA_STARTS = ("=", "+", "-", "@")
 _QUOTED_CHARACTERS = 60
-_MISSING = {"", "--", "-", "na", "n/a", "#n/a", "nan", "null", "not reported", "unknown", "not available"}
+_MISSING = {
+    "", "--", "'--", "-", "–", "—", ".", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "missing", "unknown",
+    "not known", "not reported", "not available", "not applicable", "not allowed to collect",
+}  # fmt: skip
 
 
 def plain(name: str) -> str:
@@ -52,18 +58,26 @@ def one_spelling(names: pd.Series) -> pd.Series:
 
 def is_missing(text: str) -> bool:
     "Whether a cell is one of the usual ways to say that nothing is known, such as TCGA's `[Not Available]`."
-    return text.casefold() in _MISSING or (text.startswith("[") and text.endswith("]"))
+    return text.strip().casefold() in _MISSING or (text.startswith("[") and text.endswith("]"))
 
 # %% ../../nbs/lib/core/tables.ipynb #b4aced50
+Rows = Iterator[list[str]]
+_WORKBOOKS = (".xlsx", ".xlsm")
+_UNREADABLE = (  # a damaged workbook fails in its archive, in its XML, or in a value inside that
+    OSError, ValueError, csv.Error, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, SyntaxError,
+    LookupError, TypeError,
+)  # fmt: skip
+
+
 def _cell_text(cell: Any) -> str:
     if isinstance(cell.value, float | int) and not isinstance(cell.value, bool):
         shown = re.fullmatch(r"(0+)(?:\.(0+))?", cell.number_format)  # 7 shown as 007
-        if cell.value == int(cell.value):
+        if float(cell.value).is_integer():
             return str(int(cell.value)).zfill(len(shown[1]) if shown else 0)
     return "" if cell.value is None else str(cell.value).removesuffix(" 00:00:00")
 
 
-def _workbook(path: Path) -> dict[str, Any]:
+def _workbook(path: Path) -> dict[str, Rows]:
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -72,13 +86,16 @@ def _workbook(path: Path) -> dict[str, Any]:
     book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
     for sheet in book.worksheets:
         sheet.reset_dimensions()
-    return {f"sheet '{s.title}'": ([_cell_text(c) for c in row] for row in s.iter_rows()) for s in book.worksheets}
+    return {
+        f"sheet '{sheet.title}'": ([_cell_text(cell) for cell in row] for row in sheet.iter_rows())
+        for sheet in book.worksheets
+    }
 
 
-def _readings(path: Path) -> dict[str, Any]:
+def _readings(path: Path) -> dict[str, Rows]:
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 20} MB. Keep only the columns needed.")
-    if path.suffix.lower() in (".xlsx", ".xlsm"):
+    if path.suffix.lower() in _WORKBOOKS:
         return _workbook(path)
     text = path.read_text(encoding="utf-8-sig")
     return {
@@ -88,44 +105,63 @@ def _readings(path: Path) -> dict[str, Any]:
 
 # %% ../../nbs/lib/core/tables.ipynb #57501921
 Aliases = Mapping[str, Sequence[str]]
+_LONGEST_NUMBER_HEADING = 12  # a first heading such as `# of case`; a longer cell that starts with # is a comment
 
 
-def _find_header(rows: Any, aliases: Aliases, needs: Sequence[Sequence[str]]) -> tuple[int, list[str]] | None:
+class NoHeaderError(InputError):
+    "A table lacks the columns that are needed."
+
+
+def _find_header(rows: Rows, aliases: Aliases, needs: Sequence[Sequence[str]]) -> tuple[int, list[str]] | None:
     "Consume `rows` up to the header, and return its line number and cells."
+    spellings = {column: {plain(name) for name in (column, *known)} for column, known in aliases.items()}
     try:
         for line, row in enumerate(itertools.islice(rows, _HEADER_WITHIN_ROWS), start=1):
             names = {plain(cell) for cell in row}
-            found = {column for column, known in aliases.items() if names & {plain(n) for n in (column, *known)}}
-            if any(found >= set(need) for need in needs) and not (row[0].startswith("#") and len(row[0]) > 12):
+            present = {column for column in aliases if names & spellings[column]}
+            is_comment = bool(row) and row[0].startswith("#") and len(row[0]) > _LONGEST_NUMBER_HEADING
+            if not is_comment and any(present >= set(need) for need in needs):
                 return line, [cell.strip() for cell in row]
     except csv.Error:
         pass  # not this separator
     return None
 
 
-def _body(path: Path, rows: Any, header: list[str], header_line: int) -> pd.DataFrame:
-    body, width = {}, max(i + 1 for i, name in enumerate(header) if name)
+def _body(path: Path, rows: Rows, header: list[str], header_line: int) -> pd.DataFrame:
+    "The rows under the header, less empty ones and repeats of the header, with numbered columns."
+    width = max(place + 1 for place, name in enumerate(header) if name)
+    body = {}
     for line, row in enumerate(rows, start=header_line + 1):
-        cells = [re.sub(r"^'(?=[=+\-@])", "", cell.strip()) for cell in row]
+        cells = [_as_typed(cell) for cell in row]
         if any(cells[len(header) :]):
             raise InputError(
                 f"{path}, line {line}, has more cells than the header. Quote cells that hold the separator."
             )
         if any(cells) and cells[:width] != header[:width]:
             body[line] = (cells + [""] * width)[:width]
+        if len(body) * width > MAX_TABLE_CELLS:
+            raise InputError(f"{path} is over the limit of {MAX_TABLE_CELLS:,} cells. Keep only the columns needed.")
     return pd.DataFrame(list(body.values()), index=list(body), columns=range(width), dtype=str)
 
-# %% ../../nbs/lib/core/tables.ipynb #afca1fcb
+
+def _as_typed(cell: str) -> str:
+    "A cell without spaces around it, or the apostrophe that keeps a spreadsheet from running it."
+    cell = cell.strip()
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+# %% ../../nbs/lib/core/tables.ipynb #320cb0cc
 def _named(path: Path, body: pd.DataFrame, header: list[str], aliases: Aliases) -> pd.DataFrame:
-    names = [plain(name) for name in header]
-    table = {name: body[i] for i, name in enumerate(header) if name and name not in aliases}
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(header[: body.shape[1]]):
+        places.setdefault(plain(name), []).append(place)
+    table = {name: body[place] for place, name in enumerate(header) if name and name not in aliases}
     for column, known in aliases.items():
-        best = next((plain(n) for n in (*known, column) if plain(n) in names), None)
-        places = [i for i, name in enumerate(names) if name == best]
-        if any(not body[i].equals(body[places[0]]) for i in places):
-            raise InputError(f"{path} has two different columns called '{header[places[0]]}'. Rename one of them.")
-        if places:
-            table[column] = body[places[0]]
+        candidates = [places[plain(name)] for name in (*known, column) if plain(name) in places]
+        filled = [same for same in candidates if not all(is_missing(text) for at in same for text in body[at])]
+        for first, *others in (filled or candidates)[:1]:
+            if any(not body[other].equals(body[first]) for other in others):
+                raise InputError(f"{path} has two different columns called '{header[first]}'. Rename one of them.")
+            table[column] = body[first]
     return pd.DataFrame(table)
 
 
@@ -133,25 +169,31 @@ def read_table(
     path: Path,
     aliases: Aliases,  # wanted column -> its other names, best first
     needs: Sequence[Sequence[str]],  # the table must have all the columns of one of these
+    remedy: str = "Rename the columns to match.",  # what to say if it has not
 ) -> pd.DataFrame:
     "A CSV, TSV or Excel table as text, indexed by line number, with the wanted columns added under their own names."
     try:
         readings = _readings(path)
-        headers = {way: found for way, rows in readings.items() if (found := _find_header(rows, aliases, needs))}
+        headers = {way: header for way, rows in readings.items() if (header := _find_header(rows, aliases, needs))}
         if not headers:
             wanted = "; or ".join(", ".join(need) for need in needs)
-            raise InputError(f"{path} has no header row with the columns {wanted}. Rename the columns to match.")
-        if len(headers) > 1 and path.suffix.lower().startswith(".xls"):
+            raise NoHeaderError(f"{path} has no header row with the columns {wanted}. {remedy}")
+        if len(headers) > 1 and path.suffix.lower() in _WORKBOOKS:
             raise InputError(f"{path} has the needed columns in {some(headers)}. Save the right sheet as its own file.")
         way = max(headers, key=lambda way: len(headers[way][1]))
         line, header = headers[way]
         return _named(path, _body(path, readings[way], header, line), header, aliases)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
-    except (OSError, UnicodeError, csv.Error, zipfile.BadZipFile, KeyError) as error:
+    except _UNREADABLE as error:
         raise InputError(f"{path} cannot be read ({error}). Save it as 'CSV UTF-8' or as .xlsx.") from None
 
 # %% ../../nbs/lib/core/tables.ipynb #968136e7
+def is_number(cells: pd.Series) -> pd.Series:
+    "Which text cells hold a number."
+    return cells.str.fullmatch(r"[-+−]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?").astype(bool)
+
+
 def numbers(table: pd.DataFrame, column: str, path: Path) -> pd.Series:
     "A text column as floats, with NaN where it is empty."
     text = table[column].mask(table[column].map(is_missing).astype(bool), "")
@@ -159,13 +201,15 @@ def numbers(table: pd.DataFrame, column: str, path: Path) -> pd.Series:
     if doubtful.any() and not (text.str.contains(",") & ~doubtful & ~text.str.contains(".", regex=False)).any():
         line = doubtful.idxmax()
         raise InputError(
-            f"{path}, line {line}: the comma in {column} '{text[line]}' is ambiguous. Use a decimal point."
+            f"{_place(path, table, line)}: the comma in {column} '{text[line]}' is ambiguous. Use a decimal point."
         )
     cleaned = text.str.replace(",", ".").str.replace("−", "-")
-    valid = cleaned.str.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+    valid = is_number(text)
     if (bad := ~valid & (text != "")).any():
         line = bad.idxmax()
-        raise InputError(f"{path}, line {line}: {column} is '{text[line]}', which is not a number. Correct the cell.")
+        raise InputError(
+            f"{_place(path, table, line)}: {column} is {quoted(text[line])}, which is not a number. Correct the cell."
+        )
     return cleaned.where(valid, "nan").map(float).astype(float)
 
 # %% ../../nbs/lib/core/tables.ipynb #2fd5a75b
@@ -214,7 +258,7 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     "Write `table`, without its index, so that text stays text in a spreadsheet."
 
     def as_text(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
 
     safe = table.apply(lambda column: column if pd.api.types.is_numeric_dtype(column) else column.map(as_text))
     with atomic(path) as scratch:

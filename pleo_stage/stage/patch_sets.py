@@ -15,7 +15,7 @@ import shapely
 from PIL import Image
 from tqdm import tqdm
 
-from ..clinical.cohorts import COLUMNS, slide_key
+from ..clinical.rows import COLUMNS, slide_key
 from ..core.tables import one_spelling, plain, read_table
 from ..files import InputError, find_files, some
 from ..settings import FeatureSettings
