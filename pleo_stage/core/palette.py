@@ -5,11 +5,14 @@
 # %% ../../nbs/lib/core/palette.ipynb #49b86bb8
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 
 # %% auto #0
-__all__ = ['PALETTE', 'GREY', 'UNKNOWN', 'ATTENTION_COLOURS', 'colours_for', 'as_rgb', 'attention_band', 'scale_bar_um']
+__all__ = ['PALETTE', 'GREY', 'UNKNOWN', 'OTHER', 'TISSUE_PALETTE', 'TUMOUR_OUTLINE', 'DRAWN_REGION', 'LEFT_OUT', 'UNMATCHED',
+           'TOWARDS', 'AGAINST', 'ATTENTION_COLOURS', 'colours_for', 'as_rgb', 'class_colours', 'evidence_colours',
+           'attention_band', 'scale_bar_um']
 
 # %% ../../nbs/lib/core/palette.ipynb #729d2297
 PALETTE = (
@@ -18,18 +21,65 @@ PALETTE = (
 )  # fmt: skip
 GREY = "#8C8C8C"
 UNKNOWN = "unknown"
+OTHER = "other"
+_NO_CLASS = ("", UNKNOWN, "none")
 
 
 def colours_for(labels: Iterable[str]) -> dict[str, str]:
-    "A colour for each label, in alphabetical order; grey for no class."
+    "A colour for each label of a chart, in alphabetical order; grey for no class."
     names = sorted(set(labels))
-    greys = {name: GREY for name in names if name in ("", UNKNOWN, "none")}
-    return {name: PALETTE[i % len(PALETTE)] for i, name in enumerate(n for n in names if n not in greys)} | greys
+    classes = [name for name in names if name not in _NO_CLASS]
+    return dict(zip(classes, itertools.cycle(PALETTE))) | {name: GREY for name in names if name in _NO_CLASS}
 
 
 def as_rgb(colour: str) -> tuple[int, ...]:
     "`#RRGGBB` as three numbers."
     return tuple(bytes.fromhex(colour[1:]))
+
+# %% ../../nbs/lib/core/palette.ipynb #736bb154
+TISSUE_PALETTE = (
+    "#E60000", "#FFF000", "#00C800", "#00FFDD", "#5577FF", "#FF9900", "#000000",
+    "#007777", "#00BBFF", "#BB0055", "#557700", "#775533", "#550000", "#003300",
+)  # fmt: skip
+_FIXED = {
+    "tumour": TISSUE_PALETTE[0],
+    "tumor": TISSUE_PALETTE[0],
+    "lymphocyte": TISSUE_PALETTE[1],
+    "stromal": TISSUE_PALETTE[2],
+}
+_NEUTRAL = {OTHER: "#FFFFFF"} | dict.fromkeys(_NO_CLASS, GREY)
+
+TUMOUR_OUTLINE = "#00A651"
+DRAWN_REGION = "#0050FF"
+LEFT_OUT = "#333333"
+UNMATCHED = "#000000"
+
+
+def class_colours(labels: Iterable[str]) -> dict[str, str]:
+    "A colour for each class that is drawn on tissue, in alphabetical order, and the neutral ones last."
+    names = sorted(set(labels))
+    classes = [name for name in names if name not in _NEUTRAL]
+    # Of two spellings of a common class, only one takes its colour.
+    fixed = {_FIXED[name.lower()]: name for name in classes if name.lower() in _FIXED}
+    taken = {name: colour for colour, name in fixed.items()}
+    free = itertools.cycle(colour for colour in TISSUE_PALETTE if colour not in fixed)
+    colours = {name: taken.get(name) or next(free) for name in classes}
+    return colours | {name: _NEUTRAL[name] for name in names if name in _NEUTRAL}
+
+# %% ../../nbs/lib/core/palette.ipynb #e07b9399
+TOWARDS = "#FF6A00"
+AGAINST = "#0060E0"
+
+
+def evidence_colours(values: Iterable[float], full_scale: float) -> list[str]:
+    "For each value, a colour between white at zero and full orange or blue at plus or minus `full_scale`."
+    colours = []
+    for value in values:
+        strength = min(1.0, abs(value) / full_scale)
+        full = as_rgb(TOWARDS if value > 0 else AGAINST)
+        mixed = bytes(round(255 + strength * (part - 255)) for part in full)
+        colours.append(f"#{mixed.hex().upper()}")
+    return colours
 
 # %% ../../nbs/lib/core/palette.ipynb #b21fb6bf
 _ATTENTION_STEPS = (0.5, 1, 2, 4)
@@ -48,4 +98,5 @@ def scale_bar_um(width_um: float) -> tuple[float, str]:
     "The length of the scale bar for a picture `width_um` wide, and its label."
     power = 10 ** math.floor(math.log10(width_um / 4))
     length_um = max(step * power for step in (1, 2, 5) if step * power <= width_um / 4 * 1.001)
-    return length_um, f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
+    label = f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
+    return length_um, label
