@@ -58,7 +58,7 @@ _AXIS_LABELS_PT = 40  # the room that the labels of the y axis take
 def state(ax: Any, text: str) -> None:
     "Write the number of cases and the statistic between the axes and their title."
     style = {"ha": "center", "va": "bottom", "size": _STATEMENT_PT, "color": "#333", "parse_math": False}
-    ax.annotate(text, (0.5, 1), (0, 4), xycoords="axes fraction", textcoords="offset points", label=_STATEMENT, **style)
+    ax.annotate(text, (0.5, 1), (0, 4), xycoords="axes fraction", textcoords="offset points", gid=_STATEMENT, **style)
 
 
 def _wrap(text: Any, width_pt: float) -> None:
@@ -74,7 +74,7 @@ def _fit_titles(ax: Any, figure_width_pt: float) -> None:
         width_pt -= _AXIS_LABELS_PT
     _wrap(ax.title, width_pt)
     for text in ax.texts:
-        if text.get_label() == _STATEMENT:
+        if text.get_gid() == _STATEMENT:
             _wrap(text, width_pt)
             lines = text.get_text().count("\n") + 1
             ax.set_title(ax.get_title(), pad=8 + 1.25 * _STATEMENT_PT * lines)
@@ -105,6 +105,7 @@ def panels(columns: int = 1, rows: int = 1, size: tuple[float, float] = (3.4, 3.
 Region = tuple[float, float, float, float]  # x, y, width and height in level-0 pixels
 
 
+@styled()
 def _picture(ax: Any, rgb: np.ndarray, region: Region, title: str) -> None:
     x, y, width, height = region
     ax.imshow(rgb, extent=(x, x + width, y + height, y), interpolation_stage="data")

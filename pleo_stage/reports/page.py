@@ -6,177 +6,207 @@
 from __future__ import annotations
 
 import base64
-import io
+import gzip
 import platform
-import re
-import sys
-import warnings
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jinja2
 import pandas as pd
 
+from ..core.outputs import PRIVATE, replacing
 from ..core.tables import write_csv
-from ..files import atomic, shipped, write_json
+from ..files import PathLike, as_path, write_json
+from .blocks import Block, as_text, data_uri, figure_block, table_block, templates, with_terms
+from .notebook import BlocksByCell, show
+from .privacy import table_without_folders, without_folders
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['MAX_ROWS_SHOWN', 'without_folders', 'interval', 'data_uri', 'Page', 'Report']
+__all__ = ['MAKER', 'MAX_CARRIED_CSV_BYTES', 'interval', 'Page', 'failure_file', 'Report']
 
 # %% ../../nbs/lib/reports/page.ipynb #6854e3a9
-_FOLDERS = re.compile(r"(?<![^\s='\"(])(?:[A-Za-z]:\\|\\\\|/)(?:(?:[^\s/\\]+|\w[^/\\\n.,;:]*)[/\\])+(?=\S)")
-
-
-def without_folders(text: str) -> str:
-    "`text` with each absolute path cut down to its last part."
-    return _FOLDERS.sub("", text)
-
-
-def _text(value: Any) -> str:
-    if pd.isna(value):
-        return ""
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return f"{value:.3f}" if abs(value) < 100 else f"{value:,.0f}"
-    return without_folders(str(value))
-
-
 def interval(row: Any) -> str:
     "A row with `value`, `low` and `high`, as text."
     return "" if pd.isna(row.value) else f"{row.value:.3f} ({row.low:.3f},\u00a0{row.high:.3f})"
 
-
-def data_uri(content: bytes, kind: str = "jpeg") -> str:
-    "A picture as text that a page can hold."
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-# %% ../../nbs/lib/reports/page.ipynb #19be5f4e
-def _save_figure(figure: Figure, stem: Path) -> str:
-    "Write PNG and SVG, and return the picture for the page: a JPEG where it shows tissue."
-    from PIL import Image
-
-    from pleo_stage.core.plots import styled
-
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    with styled(), warnings.catch_warnings(action="ignore"):  # a font may lack a class name's letters
-        figure.savefig(png := stem.with_suffix(".png"), dpi=140, pil_kwargs={"compress_level": 1})
-        figure.set_layout_engine("none")
-        figure.savefig(stem.with_suffix(".svg"), dpi=90, metadata={"Date": None, "Creator": None})
-    if png.stat().st_size < 300_000:
-        return data_uri(png.read_bytes(), "png")
-    Image.open(png).convert("RGB").save(jpeg := io.BytesIO(), "JPEG", quality=88, subsampling=0)
-    return data_uri(jpeg.getvalue(), "jpeg")
-
-# %% ../../nbs/lib/reports/page.ipynb #78f62f28
-MAX_ROWS_SHOWN = 300
+# %% ../../nbs/lib/reports/page.ipynb #3904a02e
+MAKER = "report"
+_LIBRARIES = {
+    "torch": "PyTorch",
+    "timm": "timm",
+    "scikit-learn": "scikit-learn",
+    "numpy": "NumPy",
+    "openslide-python": "OpenSlide Python",
+}
 
 
-def _cells(table: pd.DataFrame) -> pd.DataFrame:
-    filled = (table.notna() & (table.astype(object) != "")).any().to_numpy() | table.empty
-    return table.loc[:, filled].head(MAX_ROWS_SHOWN).astype(object).map(_text)
-
-# %% ../../nbs/lib/reports/page.ipynb #b47b9979
-def _display(shown: dict[str, str]) -> None:
-    if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
-        ipython.display.display(shown, raw=True)
-
-# %% ../../nbs/lib/reports/page.ipynb #24e03db5
-_LIBRARIES = ("pleo_stage", "torch", "timm", "scikit-learn", "numpy", "openslide-python")
+def _software() -> str:
+    *most, last = (f"{name} {version(package)}" for package, name in _LIBRARIES.items())
+    return (
+        f"The analysis was run with pleo_stage {version('pleo_stage')} on Python {platform.python_version()}, "
+        f"using {', '.join(most)} and {last}."
+    )
 
 
 class Page:
-    "Blocks of text, and a foot that says what produced them."
+    "Sentences, and a foot that says what produced them."
 
-    def __init__(self, path: Path, title: str, generated: bool = False) -> None:
-        self.path, self.title, self.generated, self.folder = path, title, generated, path.with_suffix("")
-        self.blocks: list[dict[str, Any]] = []
+    def __init__(self, path: PathLike, title: str, generated: bool = False) -> None:
+        self.path = as_path(path)
+        self.folder = self.path.with_suffix("")
+        self.title = without_folders(title)
+        self.generated = generated
         self.provenance: dict[str, str] = {}
-        self.summary: dict[str, str] = {}  # for the front page: a short `headline`, and what the `paper` found
-        self.library = ""  # BokehJS, once there is a viewer
+        self.terms: dict[str, str] = {}
+        self.summary: dict[str, str] = {}
+        self._blocks = BlocksByCell()
 
-    def add(self, kind: str, shown: dict[str, str] | None = None, **fields: Any) -> None:
-        "Add a block of the template, and show `shown` if this is a notebook."
-        self.blocks.append({"kind": kind, **fields})
-        if shown:
-            _display(shown)
+    @property
+    def blocks(self) -> list[Block]:
+        return self._blocks.in_order()
+
+    @property
+    def findings(self) -> list[str]:
+        return self._texts("lead")
+
+    def _texts(self, kind: str) -> list[str]:
+        return list(dict.fromkeys(block["text"] for block in self.blocks if block["kind"] == kind))
+
+    def add(self, block: Any, **_: Any) -> None:
+        "Add a block of the template, and show it if this is a notebook."
+        if isinstance(block, str):
+            return
+        self._blocks.add(block)
+        show(block)
+
+    def _say(self, kind: str, text: str) -> None:
+        self.add({"kind": kind, "text": without_folders(text)})
+
+    def finding(self, text: str) -> None:
+        "What was found, in two or three plain sentences. It stands at the top, and on the study's front page."
+        self._say("lead", text)
+
+    def heading(self, text: str) -> None:
+        self._say("heading", text)
 
     def text(self, text: str, kind: str = "text") -> None:
-        "A paragraph. `kind` may be `lead` for the result, `heading`, or `note` for a caution."
-        self.add(kind, {"text/plain": _text(text)}, text=_text(text))
+        "A paragraph."
+        self._say(kind, text)
+
+    def note(self, text: str) -> None:
+        "A caution."
+        self._say("note", text)
+
+    def methods(self, text: str) -> None:
+        "Sentences for the closing paragraph of methods."
+        self._say("methods", text)
+
+    def explain(self, term: str, meaning: str) -> None:
+        "Explain `term` under the first block that uses it."
+        self.terms[term] = meaning
 
     def made_with(self, name: str, values: Mapping[str, Any]) -> None:
         "Record settings or a model at the foot of the page."
-        parts = {
-            key: value if isinstance(value, list | tuple) else [value]
-            for key, value in values.items()
-            if value not in ("", (), {})
-        }
-        self.provenance[name] = "; ".join(
-            f"{key} = {', '.join(_text(str(v)) for v in part)}" for key, part in parts.items()
+        stated = []
+        for key, value in values.items():
+            parts = value if isinstance(value, list | tuple) else [value]
+            if value not in ("", (), [], {}):
+                stated.append(f"{key} = {', '.join(without_folders(str(part)) for part in parts)}")
+        self.provenance[name] = "; ".join(stated)
+
+    def html(self, downloads: Mapping[str, str] | None = None) -> str:
+        "The page. `downloads` holds the files that it carries, packed, by name."
+        findings = [{"kind": "lead", "text": text} for text in self.findings]
+        body = [block for block in self.blocks if block["kind"] not in ("lead", "methods", "file")]
+        versions = {"python": platform.python_version()} | {name: version(name) for name in ["pleo_stage", *_LIBRARIES]}
+        self.made_with("Versions", versions)
+        generated = ["All data were generated by a program, and come from no patient."] if self.generated else []
+        template = templates().get_template("report.html")
+        return template.render(
+            page=self,
+            blocks=with_terms([*findings, *body], self.terms),
+            methods=" ".join([*generated, *self._texts("methods"), _software()]),
+            downloads=downloads or {},
         )
+
+    def _write(self, scratch: Path) -> None:
+        (scratch / self.path.name).write_text(self.html(), encoding="utf-8")
 
     def save(self) -> Path:
-        "Write the page, and the summary from which the study's front page is made."
-        self.made_with("Versions", {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES})
-        template = jinja2.Template(
-            shipped("assets/report.html").read_text(encoding="utf-8"), autoescape=True, trim_blocks=True
-        )
-        with atomic(self.path) as scratch:
-            scratch.write_text(template.render(vars(self)), encoding="utf-8")
-        if lead := [block["text"] for block in self.blocks if block["kind"] == "lead"]:
-            write_json(self.folder / "summary.json", {"lead": lead[0], "generated": self.generated} | self.summary)
+        "Write the page and its files. The last ones stay until these are whole, and other people's files are kept."
+        with replacing(self.path.parent, MAKER, [self.path.name], group=f"{MAKER} {self.path.name}") as scratch:
+            self._write(scratch)
+        failure_file(self.path).unlink(missing_ok=True)
         return self.path
 
-# %% ../../nbs/lib/reports/page.ipynb #7743acc1
+
+def failure_file(report: Path) -> Path:
+    "Where it is noted that the last attempt to make `report` failed."
+    return report.parent / PRIVATE / f"{report.stem}.failure.json"
+
+# %% ../../nbs/lib/reports/page.ipynb #9d77a363
+MAX_CARRIED_CSV_BYTES = 5_000_000  # when packed; a larger table is only in the report's folder
+
+
 class Report(Page):
     "Sentences, figures and tables, in the order that they are given."
 
-    def figure(self, figure: Figure, name: str, caption: str) -> None:
-        "A figure, also saved as `name.png` and `name.svg`."
-        source, width = _save_figure(figure, self.folder / name), round(figure.get_figwidth() * 96)
-        self.add(
-            "figure",
-            {source[5:].split(";")[0]: source.split(",")[1]},
-            source=source,
-            width=width,
-            caption=_text(caption),
-        )
+    def _add_captioned(self, block: Block, caption: str, data: pd.DataFrame | None = None) -> None:
+        self.add(block | {"caption": without_folders(caption), "data": data})
 
-    def viewer(self, plot: Any, caption: str) -> None:
-        "A Bokeh plot. The page carries the library with it, so it works offline."
-        from bokeh.embed import components
-        from bokeh.resources import Resources
+    def figure(self, figure: Figure, name: str, caption: str, data: pd.DataFrame | None = None) -> None:
+        "A figure, also saved as `name.png` and `name.svg`. The numbers behind it, if given, become `name.csv`."
+        self._add_captioned(figure_block(figure, name), caption, None if data is None else table_without_folders(data))
 
-        self.library = self.library or Resources("inline", components=["bokeh"], log_level="warn").render_js()
-        self.add("viewer", markup="".join(reversed(components(plot))), caption=_text(caption))
-
-    def beside_paper(self, text: str) -> None:
-        "What the paper found on this same cohort."
-        if not self.generated:
-            self.summary["paper"] = text
-            self.text(text)
+    def table(
+        self,
+        table: pd.DataFrame,
+        name: str,
+        caption: str,
+        shown: pd.DataFrame | None = None,  # what the page has in place of `table`
+        mistakes: Iterable[Any] | None = None,  # for each row shown, whether to mark it as a mistake
+    ) -> None:
+        "A table that can be sorted and filtered, saved whole as `name.csv`."
+        whole = table_without_folders(table)
+        block = table_block(whole if shown is None else table_without_folders(shown), name, mistakes)
+        self._add_captioned(block, caption, whole)
 
     def gallery(
         self, pictures: Iterable[tuple[bytes, str]], caption: str, key: Mapping[str, str] | None = None
     ) -> None:
         "JPEG pictures with their labels, and a key of names and colours."
-        inlined = [(data_uri(jpeg, "jpeg"), _text(label)) for jpeg, label in pictures]
-        first = "".join(f'<img src="{source}" width=200 style="display:inline">' for source, _ in inlined[:8])
-        self.add("gallery", {"text/html": first}, pictures=inlined, caption=_text(caption), key=key or {})
+        inlined = [(data_uri(jpeg), as_text(label)) for jpeg, label in pictures]
+        self._add_captioned({"kind": "gallery", "pictures": inlined, "key": key or {}}, caption)
 
-    def table(self, table: pd.DataFrame, name: str, caption: str, shown: pd.DataFrame | None = None) -> None:
-        "A table, saved whole as `name.csv`. The page has `shown`, if that is given."
-        write_csv(table.map(lambda v: _text(v) if isinstance(v, str) else v), self.folder / f"{name}.csv")
-        shown = table if shown is None else shown
-        cells = _cells(shown)
-        caption += f" The first {len(cells)} of {len(shown):,} rows; all are in {name}.csv." * (len(cells) < len(shown))
-        columns, rows = [_text(name).replace("_", "_\u200b") for name in cells.columns], cells.to_numpy().tolist()
-        self.add(
-            "table", {"text/html": cells.to_html(index=False, max_rows=20)}, columns=columns, rows=rows, caption=caption
-        )
+    def viewer(self, viewer: Block, caption: str) -> None:
+        "A `slide_viewer` or a `map_viewer`."
+        self._add_captioned(viewer, caption)
+
+    def attach(self, name: str, content: bytes) -> None:
+        "Any other file for the report's folder. `name` may start with a subfolder."
+        self._blocks.add({"kind": "file", "name": name, "files": {name: content}})
+
+    def beside_paper(self, text: str) -> None:
+        "What the paper found on this same cohort."
+        if not self.generated:
+            self._say("paper", text)
+
+    def _write(self, scratch: Path) -> None:
+        folder = scratch / self.folder.name
+        summary = {"lead": "\n".join(self.findings), "paper": " ".join(self._texts("paper"))}
+        write_json(folder / "summary.json", summary | {"generated": self.generated})
+        downloads = {}
+        for block in self.blocks:
+            for name, content in block.get("files", {}).items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+            if block.get("data") is not None:
+                write_csv(block["data"], path := folder / f"{block['name']}.csv")
+                packed = gzip.compress(path.read_bytes(), compresslevel=6, mtime=0)
+                if len(packed) <= MAX_CARRIED_CSV_BYTES:
+                    downloads[path.name] = base64.b64encode(packed).decode()
+        (scratch / self.path.name).write_text(self.html(downloads), encoding="utf-8")
