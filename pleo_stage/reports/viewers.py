@@ -353,7 +353,8 @@ def map_viewer(
     }
 
 # %% ../../nbs/lib/reports/viewers.ipynb #af417bae
-OVERLAY_HELP = MAP_HELP = ""
+OVERLAY_HELP = ""
+MAP_HELP = ""
 
 
 def overlay_viewer(rgb: Any, mpp: float, rings: Any, labels: Any, colours: Any, fill: float = 0.15) -> Block:
