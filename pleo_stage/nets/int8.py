@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..core.threads import usable_cores
 from ..files import atomic
 
 if TYPE_CHECKING:
     from torch import nn
 
 # %% auto #0
-__all__ = ['Int8Network', 'load_int8', 'save_int8']
+__all__ = ['Int8Network', 'int8_threads', 'load_int8', 'save_int8']
 
 # %% ../../nbs/lib/nets/int8.ipynb #b0a97d8c
 def _runtime() -> Any:
@@ -34,7 +35,14 @@ def _runtime() -> Any:
     return onnxruntime
 
 # %% ../../nbs/lib/nets/int8.ipynb #f8a31c1f
+_MOST_THREADS = 12  # more would only wait for the thread that collects their results
 Int8Network = Callable[[np.ndarray], list[np.ndarray]]
+
+
+def int8_threads() -> int:
+    "How many images to run at once. A worker among several is told its share by OMP_NUM_THREADS."
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(share) if share.isdigit() else usable_cores(), _MOST_THREADS)
 
 
 @lru_cache(maxsize=8)

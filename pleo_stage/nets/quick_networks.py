@@ -41,6 +41,10 @@ def freeze_linear_layers(network: nn.Module, device: torch.device, dtype: torch.
                 layer.forward = partial(_packed_linear, packed, layer.bias)  # type: ignore[method-assign]
 
 # %% ../../nbs/lib/nets/quick_networks.ipynb #50b5c1df
+_CORRECTED_WEIGHTS = 8  # of each filter
+_LEAST_INPUT = 1e-3
+
+
 class _Float32(nn.Sequential):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         with torch.autocast(x.device.type, enabled=False):
@@ -54,7 +58,8 @@ def _round_filters(conv: Any, inputs: tuple[torch.Tensor]) -> None:
         rounded = exact.bfloat16().float()
         owed = conv.bias + (exact - rounded) @ typical
         owed -= conv.bias.copy_(owed.bfloat16())
-        for column in typical.abs().topk(8).indices[typical.abs().topk(8).values > 1e-3]:
+        strongest = typical.abs().topk(_CORRECTED_WEIGHTS)
+        for column in strongest.indices[strongest.values > _LEAST_INPUT]:
             step = (rounded[:, column] + owed / typical[column]).bfloat16().float() - rounded[:, column]
             rounded[:, column] += step
             owed -= step * typical[column]
@@ -64,11 +69,13 @@ def _round_filters(conv: Any, inputs: tuple[torch.Tensor]) -> None:
 @torch.no_grad()
 def fit_for_bfloat16(encoder: Any) -> None:
     "Round, in place, the filters of an encoder whose `network` is a folded ResNet."
-    resnet, generator = encoder.network, torch.Generator().manual_seed(0)
+    resnet = encoder.network
+    generator = torch.Generator().manual_seed(0)
     later = nn.Sequential(resnet.layer1[1:], resnet.layer2, resnet.layer3, resnet.layer4)
     hooks = [m.register_forward_pre_hook(_round_filters) for m in later.modules() if isinstance(m, nn.Conv2d)]
     grain = sum(nn.functional.interpolate(torch.randn(1, 1, n, n, generator=generator), 96) for n in (3, 24, 96))
     encoder(torch.tensor([200, 152, 183]).view(3, 1, 1) + 20 * grain)
     for hook in hooks:
         hook.remove()
-    resnet.conv1, resnet.layer1[0] = _Float32(resnet.conv1), _Float32(resnet.layer1[0])
+    resnet.conv1 = _Float32(resnet.conv1)
+    resnet.layer1[0] = _Float32(resnet.layer1[0])

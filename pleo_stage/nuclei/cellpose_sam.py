@@ -52,15 +52,14 @@ def load_cellpose(weights: Path, device: str) -> Any:
     logging.getLogger("cellpose").setLevel(logging.ERROR)
     from cellpose.vit import CPSAM
 
-    saved, where = read_tensors(weights), pick_device(device)
+    where = pick_device(device)
+    saved = read_tensors(weights)
     given = {key.removeprefix("module."): value for key, value in saved.items()} if isinstance(saved, dict) else {}
     with torch.device("meta"):
         network = CPSAM()
     own = network.state_dict()
-    given = {
-        "diam_labels": torch.tensor([30.0]),
-        "diam_mean": torch.tensor([30.0]),
-    } | given  # unused, and not in every file
+    for unused in ("diam_labels", "diam_mean"):  # not in every file
+        given.setdefault(unused, torch.tensor([30.0]))
     if missing := [key for key in own if key not in given or given[key].shape != own[key].shape]:
         raise InputError(
             f"{weights} lacks {some(missing, 3)}, which would stay random. Give a whole Cellpose-SAM checkpoint."
@@ -73,18 +72,26 @@ def load_cellpose(weights: Path, device: str) -> Any:
     return network.eval()
 
 # %% ../../nbs/lib/nuclei/cellpose_sam.ipynb #34c3adc1
+_LEAST_CONTRAST = 60  # in grey levels
+
+
 def contrast_limits(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The 1st and 99th percentile of each channel, kept far enough apart that glass stays flat."
     low, high = np.percentile(sample.reshape(-1, 3), [1, 99], axis=0).astype("f4")
-    return np.minimum(low, high - 60), high
+    return np.minimum(low, high - _LEAST_CONTRAST), high
 
 # %% ../../nbs/lib/nuclei/cellpose_sam.ipynb #06f646a7
+_BLOCKS_A_PATCH = 36
+
+
 def cellpose_flows(network: Any, rgb: np.ndarray, limits: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     "The y flow, the x flow and the cell logit of each pixel, (3, H, W)."
     from cellpose.core import run_net
 
-    scaled, most = (rgb[None] - limits[0]) / (limits[1] - limits[0]), 1 if network.device.type == "cpu" else 36
-    flows, _ = halving(lambda size: run_net(network, scaled, batch_size=size, tile_overlap=0.05, bsize=256), most)
+    low, high = limits
+    scaled = (rgb[None] - low) / (high - low)
+    blocks = 1 if network.device.type == "cpu" else _BLOCKS_A_PATCH
+    flows, _ = halving(lambda size: run_net(network, scaled, batch_size=size, tile_overlap=0.05, bsize=256), blocks)
     return flows[0].transpose(2, 0, 1)
 
 
@@ -92,4 +99,6 @@ def cellpose_masks(flows: np.ndarray, device: torch.device) -> np.ndarray:
     "The label map of `flows`, as int32, since Cellpose's uint16 would wrap."
     from cellpose.dynamics import resize_and_compute_masks
 
+    if device.type == "mps":  # several threads build masks at once, and Apple's GPU may be used by only one
+        device = torch.device("cpu")
     return resize_and_compute_masks(flows[:2], flows[2], device=device).astype(np.int32)

@@ -5,183 +5,319 @@
 # %% ../../nbs/lib/nuclei/compact_training.ipynb #a88413db
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import cv2
 import numpy as np
+import pandas as pd
 import torch
-from scipy import ndimage
-from scipy.spatial import KDTree
+from torch import nn
 from torch.nn import functional as F
-from tqdm import tqdm
 
-from ..files import atomic
+from ..core.progress import progress
+from ..files import InputError, PathLike, as_path, atomic, digest, shipped
 from ..nets.devices import Learner, autocast, pick_device
+from ..nets.muon import Muon
 from ..nets.weights import save_weights
-from .compact import CompactNet, run_network
-from .instances import NET_MPP, OFFSET_UNIT_PX, predicted_centres
-from .training_sets import Example
+from .compact import CompactNet, for_inference, read_compact
+from pleo_stage.nuclei.compact_lessons import (
+    DYES,
+    UNDOTTED,
+    UNKNOWN,
+    Lesson,
+    from_outlines,
+    smooth_noise,
+    with_calcification,
+    with_red_cells,
+)
+from .instances import CENTRE, INSIDE, NET_MPP, OFFSET_UNIT_PX, OFFSETS
+from .segmenters import COARSEST_MPP
+from .training_sets import read_masks
+from ..slides.reading import PLAUSIBLE_MPP
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['Lesson', 'from_outlines', 'from_dots', 'restain', 'rescan', 'draw_crop', 'compact_loss', 'train_compact']
+__all__ = ['STATE', 'WEIGHT', 'StainSpread', 'restain', 'rescan', 'draw_crop', 'train_compact', 'TrainedSegmenter',
+           'train_segmenter']
 
 # %% ../../nbs/lib/nuclei/compact_training.ipynb #a7a85830
-@dataclass
-class Lesson:
-    "An example with the labels and centres that it teaches."
+class StainSpread(NamedTuple):
+    "Standard deviations of the changes to a stain."
 
-    example: Example
-    labels: np.ndarray
-    centres_px: np.ndarray  # row i is the centre of label i; NaN where there is none
-
-
-def from_outlines(example: Example) -> Lesson:
-    "The lesson in an example with outlined nuclei."
-    assert example.labels is not None
-    centres = np.full((example.labels.max() + 1, 2), np.nan, dtype="f4")
-    for label, box in enumerate(ndimage.find_objects(example.labels), start=1):
-        if box is not None:
-            depth = ndimage.distance_transform_edt(np.pad(example.labels[box] == label, 1))[1:-1, 1:-1]
-            centroid, inner = np.argwhere(depth > 0).mean(0), np.argwhere(depth >= depth.max() / 2)
-            distance = np.hypot(*(inner - centroid).T)
-            y, x = centroid if distance.min() < 1 else inner[distance.argmin()]
-            centres[label] = x + box[1].start, y + box[0].start
-    return Lesson(example, example.labels, centres)
-
-# %% ../../nbs/lib/nuclei/compact_training.ipynb #bf31a736
-def from_dots(example: Example, network: CompactNet) -> Lesson:
-    "The lesson in an example with dots at 0.5 um/px, outlined with the help of `network`."
-    assert example.dots_px is not None and example.mpp == NET_MPP
-    maps, _ = run_network(network, example.rgb)
-    logit = (maps[..., 0] + run_network(network, example.rgb[::-1, ::-1])[0][::-1, ::-1, 0]) / 2
-    dots = example.dots_px - 0.5
-    tree, (height, width) = KDTree(dots), logit.shape
-    landed_px, dot = tree.query(predicted_centres(maps, jumps=1))
-    away_px, nearest = tree.query(np.dstack(np.meshgrid(np.arange(width), np.arange(height))))
-    labels = np.where(logit > -0.2, np.where(landed_px < 9, dot + 1, -1), 0)
-    missed = (np.bincount(labels.clip(0).ravel(), minlength=len(dots) + 1) < 15)[nearest + 1]
-    labels[missed & (away_px < 9) & (labels == 0)] = -1
-    labels[missed & (away_px < 2.5)] = nearest[missed & (away_px < 2.5)] + 1
-    return from_outlines(Example(example.name, example.patient_id, example.rgb, example.mpp, labels.astype(np.int32)))
-
-# %% ../../nbs/lib/nuclei/compact_training.ipynb #e8758660
-_DYES = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], dtype="f4")
+    dyes: tuple[float, float, float] = (0.3, 0.35, 0.2)  # of the logarithm of each dye's strength
+    hue: float = 0.07
+    density: float = 0.12  # of the logarithm of the overall density
 
 
-def restain(rgb: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def restain(rgb: np.ndarray, rng: np.random.Generator, spread: StainSpread | None = None) -> np.ndarray:
     "The same tissue as another laboratory might stain it, from 0 to 1."
-    strength = np.exp(rng.normal(0, [0.3, 0.35, 0.2]))[:, None]
-    mixing = np.linalg.inv(_DYES) @ (strength * (_DYES + rng.normal(0, 0.07, (3, 3))))
+    spread = spread or StainSpread()
+    strength = np.exp(rng.normal(0, spread.dyes))[:, None]
+    mixing = np.linalg.inv(DYES) @ (strength * (DYES + rng.normal(0, spread.hue, (3, 3))))
     density = -np.log((rgb.astype("f4") + 1) / 256) @ mixing.astype("f4") + rng.normal(0, 0.03, 3).astype("f4")
-    return np.exp(-density.clip(0) * np.float32(np.exp(rng.normal(0, 0.12))))
+    return np.exp(-density.clip(0) * np.float32(np.exp(rng.normal(0, spread.density))))
+
+
+_REFOCUSED, _NOISY, _COMPRESSED = 0.5, 0.25, 0.25  # shares of the crops
 
 
 def rescan(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     "An image from 0 to 1 as another scanner might show it, in 8 bits."
-    image = image.mean() + (image - image.mean()) * np.float32(np.exp(rng.normal(0, 0.18)))
-    if rng.random() < 0.5:  # blur or sharpen
-        image += np.float32(rng.choice([1, 1, -0.7])) * (cv2.GaussianBlur(image, (0, 0), rng.uniform(0.4, 1.2)) - image)
-    if rng.random() < 0.3:
+    contrast = np.float32(np.exp(rng.normal(0, 0.15)))
+    image = image.mean() + (image - image.mean()) * contrast
+    if rng.random() < _REFOCUSED:
+        towards_blur = np.float32(rng.choice([1, 1, -0.7]))  # away from it sharpens
+        image += towards_blur * (cv2.GaussianBlur(image, (0, 0), rng.uniform(0.4, 1.4)) - image)
+    if rng.random() < _NOISY:
         image += rng.standard_normal(image.shape, dtype=np.float32) * np.float32(rng.uniform(0, 0.03))
     image = (image * 255).clip(0, 255).astype(np.uint8)
-    if rng.random() < 0.25:
-        image = cv2.imdecode(cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(45, 95))])[1], 1)
+    if rng.random() < _COMPRESSED:
+        _, jpeg = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(45, 95))])
+        image = np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR))
     return image
 
-# %% ../../nbs/lib/nuclei/compact_training.ipynb #feb77324
-def _placement(lesson: Lesson, size_px: int, rng: np.random.Generator) -> np.ndarray:
-    "A random affine map from the example's pixels to those of a double-resolution crop."
-    zoom = np.exp(rng.uniform(-0.3, 0.35) if rng.random() < 0.85 else rng.uniform(0.35, 0.8))
-    angle, stretch = rng.uniform(0, 2 * np.pi), np.exp(rng.normal(0, 0.08))
+# %% ../../nbs/lib/nuclei/compact_training.ipynb #bf31a736
+_USUAL_ZOOM, _NEAR_A_NUCLEUS, _BENT = 0.87, 0.6, 0.5  # shares of the crops
+
+
+def _pixel_grid(side_px: int) -> np.ndarray:
+    steps = np.arange(side_px, dtype="f4")
+    return np.dstack(np.meshgrid(steps, steps))
+
+
+def _placement(lesson: Lesson, side_px: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    "A random linear map from the lesson's pixels to a crop's at 0.25 um/px, and the place of the crop's middle."
+    zoom = np.exp(rng.uniform(-0.25, 0.3) if rng.random() < _USUAL_ZOOM else rng.uniform(0.3, 0.75))
+    scale = zoom * 2 * lesson.mpp / NET_MPP
+    angle = rng.uniform(0, 2 * np.pi)
+    stretch = np.exp(rng.normal(0, 0.09))
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    linear = turn @ np.diag([stretch * rng.choice([-1, 1]), 1 / stretch]) * zoom * 2 * lesson.example.mpp / NET_MPP
-    centre = rng.uniform(0.12, 0.88, 2) * lesson.labels.shape[::-1]
-    return np.column_stack([linear, size_px - linear @ centre])
+    linear = turn @ np.diag([stretch * rng.choice([-1, 1]), 1 / stretch]) * scale
+
+    extent_px = np.array(lesson.labels.shape[::-1])
+    nuclei_px = lesson.centres_px[~np.isnan(lesson.centres_px[:, 0])]
+    if len(nuclei_px) and rng.random() < _NEAR_A_NUCLEUS:
+        middle_px = nuclei_px[rng.integers(len(nuclei_px))] + rng.normal(0, 10 / lesson.mpp, 2)
+    else:
+        middle_px = rng.uniform(0, 1, 2) * extent_px
+    margin_px = np.minimum(0.4 * side_px / scale, extent_px / 2)
+    return linear, middle_px.clip(margin_px, extent_px - margin_px)
 
 
-def draw_crop(lesson: Lesson, size_px: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    "An augmented image, and its targets: coverage, x and y offset, nearness to a centre, known, kind."
-    affine, big, small = _placement(lesson, size_px, rng), (2 * size_px, 2 * size_px), (size_px, size_px)
+def _warped(lesson: Lesson, side_px: int, rng: np.random.Generator) -> Lesson:
+    "A random square of `lesson`, at about 0.25 um/px."
+    linear, middle_px = _placement(lesson, side_px, rng)
+    bend_px = np.dstack([smooth_noise(side_px, 9, rng), smooth_noise(side_px, 9, rng)])
+    most_px = rng.uniform(0, 3)
+    bend_px *= np.float32(most_px if rng.random() < _BENT else 0)
+    to_lesson = np.column_stack([np.linalg.inv(linear), middle_px])
+    source_px = cv2.transform(_pixel_grid(side_px) + bend_px - side_px // 2, to_lesson)
+    rgb = cv2.remap(lesson.rgb, source_px, None, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT)
+    labels = cv2.remap(lesson.labels, source_px, None, cv2.INTER_NEAREST, borderValue=UNKNOWN)
+    centres_px = np.nan_to_num((lesson.centres_px - middle_px) @ linear.T + side_px // 2)
+    x, y = centres_px.astype(int).clip(0, side_px - 1).T
+    return Lesson(rgb, NET_MPP / 2, labels.astype(np.int32), centres_px - bend_px[y, x])
 
-    def warp(values: np.ndarray) -> np.ndarray:
-        return cv2.warpAffine(values.astype("f4"), affine, big, flags=cv2.INTER_NEAREST, borderValue=-2)
+# %% ../../nbs/lib/nuclei/compact_training.ipynb #e8758660
+STATE, WEIGHT = 4, 5  # the targets after the four maps. The state is 1 in a nucleus, 0, `UNDOTTED` or `UNKNOWN`
+_CALCIFIED, _BLOODY = 0.04, 0.06  # shares of the crops
+_STAINS = StainSpread(dyes=(0.25, 0.3, 0.2), hue=0.06, density=0.22)
+_TYPICAL_RADIUS_PX = 7
 
-    rgb = cv2.warpAffine(lesson.example.rgb, affine, big, flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT)
-    fine = warp(lesson.labels)
-    labels = fine[::2, ::2].astype(int)
-    centres = (lesson.centres_px @ affine[:, :2].T + affine[:, 2] - 0.5) / 2
-    offsets = np.nan_to_num(centres[labels.clip(0)] - np.dstack(np.meshgrid(np.arange(size_px), np.arange(size_px))))
-    radius_px = np.sqrt(np.bincount(labels.clip(0).ravel()) / np.pi)[labels.clip(0)]
-    near = np.exp(-(offsets**2).sum(-1) / (2 * (0.4 * radius_px).clip(2) ** 2)) * (labels > 0)
-    kinds = np.full(small, -1) if lesson.example.kinds is None else warp(lesson.example.kinds)[::2, ::2]
-    coverage = cv2.resize((fine > 0).astype("f4"), small, interpolation=cv2.INTER_AREA)
-    targets = np.dstack([coverage, offsets / OFFSET_UNIT_PX, near, labels.clip(max=1), kinds]).astype("f4")
-    return rescan(restain(cv2.resize(rgb, small, interpolation=cv2.INTER_AREA), rng), rng), targets
+
+def _targets(crop: Lesson) -> np.ndarray:
+    labels = crop.labels[::2, ::2]
+    nucleus = labels.clip(0)
+    centres_px = ((crop.centres_px - 0.5) / 2).astype("f4")
+    offsets_px = centres_px[nucleus] - _pixel_grid(len(labels))
+    radius_px = np.sqrt(np.bincount(nucleus.ravel()).astype("f4") / np.pi)[nucleus]
+    nearness = np.exp(-(offsets_px**2).sum(-1) / (2 * (0.4 * radius_px).clip(2) ** 2)) * (labels > 0)
+    coverage = cv2.resize((crop.labels > 0).astype("f4"), labels.shape, interpolation=cv2.INTER_AREA)
+    weight = (_TYPICAL_RADIUS_PX / radius_px.clip(1)).clip(0.6, 2)
+    return np.dstack([coverage, offsets_px / OFFSET_UNIT_PX, nearness, labels.clip(max=1), weight]).astype("f4")
+
+
+def draw_crop(lesson: Lesson, side_px: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    "An augmented image at 0.5 um/px, and its six targets."
+    crop = _warped(lesson, 2 * side_px, rng)
+    chance = rng.random()
+    if chance < _CALCIFIED:
+        crop.rgb = with_calcification(crop.rgb, crop.labels, rng)
+    elif chance < _CALCIFIED + _BLOODY:
+        crop.rgb = with_red_cells(crop.rgb, crop.labels, rng)
+    rgb = cv2.resize(crop.rgb, (side_px, side_px), interpolation=cv2.INTER_AREA)
+    return rescan(restain(rgb, rng, _STAINS), rng), _targets(crop)
+
+# %% ../../nbs/lib/nuclei/compact_training.ipynb #94fa8fbd
+def _mean(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return (values * weights).sum() / weights.sum().clamp(min=1)
+
+
+def _map_loss(maps: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    state = targets[:, STATE]
+    outlined = state >= 0
+    errors = partial(F.binary_cross_entropy_with_logits, reduction="none")
+    inside = _mean(errors(maps[:, INSIDE], targets[:, INSIDE]), outlined)
+    predicted = maps[:, INSIDE].sigmoid() * outlined
+    true = targets[:, INSIDE] * outlined
+    dice = 1 - (2 * (predicted * true).sum() + 1) / (predicted.sum() + true.sum() + 1)
+    misses = F.smooth_l1_loss(maps[:, OFFSETS], targets[:, OFFSETS], reduction="none", beta=0.2).sum(1)
+    offset = _mean(misses, (state > 0) * targets[:, WEIGHT])
+    centre = _mean(errors(maps[:, CENTRE], targets[:, CENTRE]), state >= UNDOTTED)
+    return inside + 0.5 * dice + offset + 4 * centre
 
 # %% ../../nbs/lib/nuclei/compact_training.ipynb #a594f294
-def compact_loss(network: CompactNet, crops: np.ndarray) -> torch.Tensor:
-    "The loss on a batch of crops from `draw_crop`, each with its targets as further channels."
-    rgb, targets = torch.from_numpy(crops).to(network.conv1.weight.device).permute(0, 3, 1, 2).tensor_split([3], 1)
-    with autocast(rgb.device):
-        maps, features = network(rgb)
-        kinds = network.kind(features).float()
-    maps, known, kind = maps.float(), targets[:, 4], targets[:, 5, 2::4, 2::4].long().clamp(min=-1)
+class _Student(nn.Module):
+    def __init__(self, network: CompactNet) -> None:
+        super().__init__()
+        self.network = network
+        width = network.kind.in_channels
+        self.recall = nn.Conv2d(width, width, 1)
+        nn.init.dirac_(self.recall.weight)
+        nn.init.zeros_(cast(torch.Tensor, self.recall.bias))
 
-    def mean(values: torch.Tensor, where: torch.Tensor) -> torch.Tensor:
-        return (values * where).sum() / where.sum().clamp(min=1)
-
-    inside = mean(F.binary_cross_entropy_with_logits(maps[:, 0], targets[:, 0], reduction="none"), known >= 0)
-    p, truth = maps[:, 0].sigmoid() * (known >= 0), targets[:, 0] * (known >= 0)
-    dice = 1 - (2 * (p * truth).sum() + 1) / (p.sum() + truth.sum() + 1)
-    offset = mean(F.smooth_l1_loss(maps[:, 1:3], targets[:, 1:3], reduction="none", beta=0.2).sum(1), known > 0)
-    centre = mean(F.binary_cross_entropy_with_logits(maps[:, 3], targets[:, 3], reduction="none"), known >= -1)
-    typed = mean(F.cross_entropy(kinds, kind, ignore_index=-1, reduction="none"), kind >= 0)
-    return inside + 0.5 * dice + offset + 4 * centre + 0.15 * typed
+    def loss(self, original: CompactNet, step: int, crops: np.ndarray) -> torch.Tensor:
+        "The loss on crops (N, H, W, 9), each an image and then its targets."
+        batch = torch.from_numpy(crops).to(self.recall.weight.device).permute(0, 3, 1, 2)
+        rgb = batch[:, :3].contiguous(memory_format=torch.channels_last)
+        targets = batch[:, 3:].contiguous()
+        compared = [(1 + 4 * (step % 2)) % len(crops), 3 * step % len(crops)]
+        with autocast(rgb.device):
+            maps, features = self.network(rgb)
+            recalled = self.recall(features[compared]).float()
+        with torch.no_grad():
+            before = original(rgb[compared].to(original.conv1.weight.dtype)).features.float()
+        weights = F.avg_pool2d(targets[compared, INSIDE], 4) + 0.05
+        forgotten = _mean((recalled - before).square().mean(1), weights) / _mean(before.square().mean(1), weights)
+        return _map_loss(maps.float().contiguous(), targets) + 0.5 * forgotten
 
 # %% ../../nbs/lib/nuclei/compact_training.ipynb #4c695f55
+_CHECKPOINT_STEPS = 250
+_WARM_UP_STEPS = 100
+
+
+def _batch(sets: Sequence[Sequence[Lesson]], side_px: int, rng: np.random.Generator) -> np.ndarray:
+    return np.stack([np.dstack(draw_crop(lessons[rng.integers(len(lessons))], side_px, rng)) for lessons in sets])
+
+
+def _resume(checkpoint: Path, key: str, student: _Student, optimiser: Muon) -> list[float]:
+    "Take up the run in `checkpoint`, if it is this one. Returns its losses so far."
+    saved = torch.load(checkpoint, "cpu", weights_only=True) if checkpoint.exists() else {}
+    if saved.get("key") != key:
+        return []
+    student.load_state_dict(saved["student"])
+    optimiser.load_state_dict(saved["optimiser"])
+    return saved["losses"]
+
+
 def train_compact(
-    network: CompactNet,  # from `read_compact` to fine-tune, or with an ImageNet encoder to start afresh
-    sets: list[list[Example]],  # each set gives an equal share of the crops
+    network: CompactNet,  # a trained network, from `read_compact`
+    sets: Sequence[Sequence[Lesson]],  # each gives one crop to each batch; list a set several times for more
     out: Path,  # the safetensors file to write
-    steps: int = 1000,
-    learning_rate: float = 2e-4,
-    batch_size: int = 12,
-    crop_px: int = 96,
+    steps: int,
+    learning_rate: float,
+    crop_px: int = 104,
     seed: int = 0,
     device: str = "auto",
 ) -> list[float]:
-    "Train `network` and save it to `out`. Returns the loss at each step."
-    where, checkpoint, every = pick_device(device), out.with_suffix(".checkpoint"), max(1, steps // 20)
-    network.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    learner = Learner(
-        optimiser := torch.optim.AdamW(network.parameters(), learning_rate, weight_decay=0.03, fused=True)
-    )
-    losses: list[float] = []
-    if checkpoint.exists():
-        saved = torch.load(checkpoint, "cpu", weights_only=True)
-        network.load_state_dict(saved["network"])
-        optimiser.load_state_dict(saved["optimiser"])
-        losses = saved["losses"]
-    outlined = [[from_outlines(e) for e in examples] for examples in sets if examples[0].labels is not None]
-    dotted, lessons = [examples for examples in sets if examples[0].labels is None], outlined
-    for step in tqdm(range(len(losses), steps), "Training", steps, initial=len(losses), mininterval=2):
-        if step % every == 0 and (step >= 2 * every or not outlined):
-            lessons = outlined + [[from_dots(e, network.eval()) for e in examples] for examples in dotted]
-        rng = np.random.default_rng([seed, step])
-        chosen = [lessons[(step + i) % len(lessons)] for i in range(batch_size)]
-        crops = [draw_crop(group[rng.integers(len(group))], crop_px, rng) for group in chosen]
-        optimiser.param_groups[0]["lr"] = learning_rate * min((step + 1) / every * 2, 1, 1.6 * (1 - step / steps))
-        losses.append(
-            learner.step(partial(compact_loss, network.train()), np.stack([np.dstack(crop) for crop in crops]))
-        )
-        if (step + 1) % every == 0:
+    "Go on training `network`, and save it to `out`. Returns the loss at each step."
+    where = pick_device(device)
+    original = for_inference(copy.deepcopy(network), where)
+    student = _Student(network).to(where, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    outer_layers = [network.conv1, network.head[0], network.kind, student.recall]
+    optimiser = Muon(student, outer_layers, weight_decay=0.03)
+    learner = Learner(optimiser)
+    checkpoint = out.with_name(f".{out.name}.checkpoint")
+    taught = [[lesson.mpp, float(np.nansum(lesson.centres_px))] for lessons in sets for lesson in lessons]
+    key = digest(taught, steps, learning_rate, crop_px, seed)
+    losses = _resume(checkpoint, key, student, optimiser)
+    for step in progress(range(len(losses), steps), "Training"):
+        share = min((step + 1) / min(_WARM_UP_STEPS, steps / 10), 1, 1.6 * (1 - step / steps))
+        optimiser.set_rates(filters=learning_rate * share, others=learning_rate * share / 3)
+        crops = _batch(sets, crop_px, np.random.default_rng([seed, step]))
+        losses.append(learner.step(partial(student.loss, original, step), crops))
+        if (step + 1) % _CHECKPOINT_STEPS == 0:
+            state = {"key": key, "student": student.state_dict(), "optimiser": optimiser.state_dict(), "losses": losses}
             with atomic(checkpoint) as scratch:
-                torch.save(
-                    {"network": network.state_dict(), "optimiser": optimiser.state_dict(), "losses": losses}, scratch
-                )
-    weights = {key: value.half() if value.is_floating_point() else value for key, value in network.state_dict().items()}
+                torch.save(state, scratch)
+    weights = {name: part.half() if part.is_floating_point() else part for name, part in network.state_dict().items()}
     save_weights(weights, out, {"format_version": "1"})
     checkpoint.unlink(missing_ok=True)
     return losses
+
+# %% ../../nbs/lib/nuclei/compact_training.ipynb #b9822c63
+@dataclass
+class TrainedSegmenter:
+    "Fine-tuned weights. Give `path` wherever a segmenter is named."
+
+    path: Path
+    images: int
+    nuclei: int
+    losses: pd.Series
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        taught = f"{self.nuclei:,} nuclei in {self.images:,} images"
+        return f"{self.path}: compact, trained for {len(self.losses):,} steps on {taught}"
+
+    def plot(self) -> Figure:
+        "The loss as the training went on."
+        from pleo_stage.core.plots import panels
+
+        figure, (ax,) = panels(size=(5, 3))
+        ax.plot(self.losses.rolling(max(1, len(self.losses) // 20), min_periods=1).mean())
+        ax.set(xlabel="Step", ylabel="Loss on the training crops")
+        return figure
+
+
+def _check_output(out: Path) -> None:
+    if out.suffix != ".safetensors":
+        raise InputError(f"{out} must end in .safetensors, by which it is later known as compact weights.")
+    if out.resolve() == shipped("assets/compact.safetensors").resolve():
+        raise InputError(f"{out} holds the shipped weights. Choose another name.")
+    if out.exists():
+        try:
+            read_compact(out)
+        except InputError:
+            raise InputError(f"{out} exists and is not a compact segmenter. Choose another name.") from None
+
+
+_FINE_TUNING_RATE = 1e-3
+_FINE_TUNING_CROPS = 8
+
+
+def train_segmenter(
+    masks: PathLike,  # a folder of images, each with `<name>_inst.png` beside it, which numbers its nuclei
+    out: PathLike,  # the .safetensors file to write
+    mpp: float = 0.25,  # the images' scale, in um/px
+    steps: int = 1000,
+    seed: int = 0,
+    device: str = "auto",
+) -> TrainedSegmenter:
+    "Fine-tune the compact segmenter on your own outlines."
+    out = as_path(out)
+    _check_output(out)
+    if not PLAUSIBLE_MPP[0] <= mpp <= COARSEST_MPP:
+        raise InputError(
+            f"mpp = {mpp} must lie between {PLAUSIBLE_MPP[0]} and {COARSEST_MPP} um/px. 40x is about 0.25."
+        )
+    if steps < 1:
+        raise InputError(f"steps = {steps} must be 1 or more.")
+    lessons = [from_outlines(example) for example in read_masks(as_path(masks), mpp)]
+    nuclei = sum(len(lesson.centres_px) - 1 for lesson in lessons)
+    if not nuclei:
+        raise InputError(f"The masks in {masks} outline no nuclei. Give each nucleus's pixels a number above 0.")
+    network = read_compact(shipped("assets/compact.safetensors"))
+    losses = train_compact(
+        network, [lessons] * _FINE_TUNING_CROPS, out, steps, _FINE_TUNING_RATE, seed=seed, device=device
+    )
+    return TrainedSegmenter(out, len(lessons), nuclei, pd.Series(losses, name="loss"))

@@ -99,10 +99,8 @@ def outlines(blobs: Sequence[Blob]) -> np.ndarray:
     is_edge = corners != next_corners
     middles = (corners + next_corners)[is_edge] / 2
     owner = owner[is_edge]
-    successor = _following(owner)
-    steps = middles[successor] - middles
-    turns = np.empty(len(steps), bool)
-    turns[successor] = steps != steps[successor]
+    turns = middles - np.roll(middles, 1) != np.roll(middles, -1) - middles
+    turns |= (np.diff(owner, prepend=-1) != 0) | (np.diff(owner, append=-1) != 0)  # and each ring's two ends
     points = np.column_stack([middles[turns].real, middles[turns].imag])
     return shapely.polygons(shapely.linearrings(points, indices=owner[turns]))
 

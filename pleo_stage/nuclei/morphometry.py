@@ -19,31 +19,64 @@ __all__ = ['SHAPE', 'STAIN_MPP', 'STAIN', 'measure_shapes', 'measure_stain']
 SHAPE = ("area_um2", "perimeter_um", "major_axis_um", "minor_axis_um", "circularity", "solidity", "irregularity")
 
 
+_PIXEL_STEP_PX = 0.6  # steps this small are left out of the perimeter
+
+
+class _Edges:
+    "The edges of many polygons, each polygon about its own centroid."
+
+    def __init__(self, polygons: np.ndarray) -> None:
+        points, owner = shapely.get_coordinates(polygons, return_index=True)
+        points -= shapely.get_coordinates(shapely.centroid(polygons))[owner]
+        is_edge = owner[:-1] == owner[1:]
+        self.x0, self.y0 = points[:-1][is_edge].T
+        self.x1, self.y1 = points[1:][is_edge].T
+        self.owner = owner[:-1][is_edge]
+        self.count = len(polygons)
+        self.cross = self.x0 * self.y1 - self.x1 * self.y0  # twice the triangle from the centroid to the edge
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.owner, values, self.count)
+
+    def second_moments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        "The means of x², y² and xy over each polygon."
+        x0, y0, x1, y1 = self.x0, self.y0, self.x1, self.y1
+        area = self.total(self.cross) / 2
+        xx = self.total(self.cross * (x0 * x0 + x0 * x1 + x1 * x1)) / 12 / area
+        yy = self.total(self.cross * (y0 * y0 + y0 * y1 + y1 * y1)) / 12 / area
+        xy = self.total(self.cross * (x0 * y1 + 2 * x0 * y0 + 2 * x1 * y1 + x1 * y0)) / 24 / area
+        return xx, yy, xy
+
+
+def _irregularity(edges: _Edges, xx: np.ndarray, yy: np.ndarray, xy: np.ndarray) -> np.ndarray:
+    "How much the outline's radius varies, where the ellipse with these moments has a radius of 1 all round."
+    x = (edges.x0 + edges.x1) / 2
+    y = (edges.y0 + edges.y1) / 2
+    angle = abs(edges.cross) / (x * x + y * y).clip(1e-9)  # that the edge takes up, seen from the centroid
+    owner = edges.owner
+    radius = np.sqrt((yy[owner] * x * x - 2 * xy[owner] * x * y + xx[owner] * y * y) / (xx * yy - xy * xy)[owner]) / 2
+    mean = edges.total(angle * radius) / edges.total(angle)
+    mean_square = edges.total(angle * radius**2) / edges.total(angle)
+    return np.sqrt((mean_square - mean**2).clip(0)) / mean
+
+
 def measure_shapes(polygons: np.ndarray, mpp: float) -> pd.DataFrame:
     "The `SHAPE` measurements of polygons drawn in pixels of `mpp`."
-    points, owner = shapely.get_coordinates(polygons, return_index=True)
-    points -= shapely.get_coordinates(shapely.centroid(polygons))[owner]
-    edge = owner[:-1] == owner[1:]
-    (x0, y0), (x1, y1), owner = points[:-1][edge].T, points[1:][edge].T, owner[:-1][edge]
-
-    def total(values: np.ndarray) -> np.ndarray:
-        return np.bincount(owner, values, len(polygons))
-
-    cross = x0 * y1 - x1 * y0
-    signed = total(cross) / 2
-    xx, yy = (total(cross * (a * a + a * b + b * b)) / 12 / signed for a, b in ((x0, x1), (y0, y1)))
-    xy = total(cross * (x0 * y1 + 2 * x0 * y0 + 2 * x1 * y1 + x1 * y0)) / 24 / signed
-    x, y = (x0 + x1) / 2, (y0 + y1) / 2
-    gap, turn = np.hypot((xx - yy) / 2, xy), abs(cross) / (x * x + y * y).clip(1e-9)
-    radius = np.sqrt((yy[owner] * x * x - 2 * xy[owner] * x * y + xx[owner] * y * y) / (xx * yy - xy * xy)[owner]) / 2
-    mean, square = (total(turn * radius**power) / total(turn) for power in (1, 2))
-    area = abs(signed)
-    perimeter = shapely.length(shapely.simplify(polygons, 0.6, preserve_topology=False))  # less the pixel steps
-    return pd.DataFrame(dict(zip(SHAPE, [
-        area * mpp**2, perimeter * mpp, 4 * np.sqrt((xx + yy) / 2 + gap) * mpp, 4 * np.sqrt((xx + yy) / 2 - gap) * mpp,
-        (4 * np.pi * area / perimeter.clip(1) ** 2).clip(max=1), area / shapely.area(shapely.convex_hull(polygons)),
-        np.sqrt((square - mean**2).clip(0)) / mean,
-    ], strict=True)))  # fmt: skip
+    edges = _Edges(polygons)
+    xx, yy, xy = edges.second_moments()
+    half_difference = np.hypot((xx - yy) / 2, xy)  # between the moments along the two axes
+    area_px = shapely.area(polygons)
+    perimeter_px = shapely.length(shapely.simplify(polygons, _PIXEL_STEP_PX, preserve_topology=False))
+    shapes = {
+        "area_um2": area_px * mpp**2,
+        "perimeter_um": perimeter_px * mpp,
+        "major_axis_um": 4 * np.sqrt((xx + yy) / 2 + half_difference) * mpp,
+        "minor_axis_um": 4 * np.sqrt((xx + yy) / 2 - half_difference) * mpp,
+        "circularity": (4 * np.pi * area_px / perimeter_px.clip(1) ** 2).clip(max=1),
+        "solidity": area_px / shapely.area(shapely.convex_hull(polygons)),
+        "irregularity": _irregularity(edges, xx, yy, xy),
+    }
+    return pd.DataFrame(shapes)
 
 # %% ../../nbs/lib/nuclei/morphometry.ipynb #ad38fc14
 STAIN_MPP = 0.5
@@ -60,46 +93,70 @@ STAIN = (
 )
 _UNMIX = np.linalg.pinv(np.array([[0.65, 0.70, 0.29], [0.2, 0.85, 0.49]])).T.astype("f4")
 _NUCLEOLUS_CONTRAST = 0.45
+_NUCLEOLUS_SIGMA_PX = 1.3
+_SPOT_SCALE = 6.8  # turns the curvature at that blur into about the spot's own density
+_PALEST_HAEMATOXYLIN, _PALEST_GREEN = 0.1, 0.2  # the least densities that a contrast is divided by
+_RIM = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))
+_SURROUND = np.ones((9, 9), np.uint8)
 
 
-def _spots(dense: np.ndarray) -> np.ndarray:
+def _spots(density: np.ndarray) -> np.ndarray:
     "How much each pixel stands out in its flattest direction, so that a rim counts for nothing; 0 but at peaks."
-    smooth = cv2.GaussianBlur(dense, (0, 0), 1.3)
+    smooth = cv2.GaussianBlur(density, (0, 0), _NUCLEOLUS_SIGMA_PX)
     xx, yy, xy = (cv2.Sobel(smooth, -1, dx, dy, scale=-0.25) for dx, dy in ((2, 0), (0, 2), (1, 1)))
-    spot = 6.8 * ((xx + yy) / 2 - cv2.magnitude((xx - yy) / 2, xy))
+    spot = _SPOT_SCALE * ((xx + yy) / 2 - cv2.magnitude((xx - yy) / 2, xy))
     return spot * (spot >= cv2.dilate(spot, np.ones((3, 3), np.uint8)))
 
 
+class _Pixels:
+    "Some pixels of an image, each with the label that it counts for."
+
+    def __init__(self, labels: np.ndarray, count: int) -> None:
+        self.places = np.flatnonzero(labels > 0)
+        self.owner = labels.ravel()[self.places].astype(np.intp)
+        self.sizes = np.bincount(self.owner, minlength=count + 1)
+
+    def of(self, image: np.ndarray) -> np.ndarray:
+        return image.ravel()[self.places]
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        "For each label, the mean of `values`, which has one for each of these pixels."
+        return np.bincount(self.owner, values, len(self.sizes)) / self.sizes.clip(1)
+
+    def mean_of(self, image: np.ndarray) -> np.ndarray:
+        return self.mean(self.of(image))
+
+# %% ../../nbs/lib/nuclei/morphometry.ipynb #e6d696ca
 def measure_stain(rgb: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
     "The `STAIN` measurements, (count + 1, 9), for each label in an image at 0.5 um/px."
     density = optical_density(rgb)
     # Smoothing takes off the detail that only a 40x scan has.
     haematoxylin, eosin = cv2.split(cv2.GaussianBlur(cv2.transform(density, _UNMIX), (5, 5), 0.7))
-    numbers, kernel = labels.astype("f4"), cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))
-    at = np.flatnonzero(labels)
-    owner, inner = labels.ravel()[at], (cv2.erode(numbers, kernel) == cv2.dilate(numbers, kernel)).ravel()[at]
-    around = np.where(labels > 0, 0, cv2.dilate(numbers, np.ones((9, 9), np.uint8)))[::2, ::2].astype(int).ravel()
+    green = cv2.extractChannel(density, 1)
+    numbers = labels.astype("f4")
+    is_inner = cv2.erode(numbers, _RIM) == cv2.dilate(numbers, _RIM)
+    whole = _Pixels(labels, count)
+    inner = _Pixels(labels * is_inner, count)
+    rim = _Pixels(labels * ~is_inner, count)
+    surround = _Pixels(cv2.dilate(numbers, _SURROUND)[::2, ::2] * (labels[::2, ::2] == 0), count)
 
-    def mean(values: np.ndarray, where: np.ndarray | slice = slice(None), of: np.ndarray = owner) -> np.ndarray:
-        return np.bincount(of[where], values[where], count + 1) / np.bincount(of[where], minlength=count + 1).clip(1)
-
-    h = haematoxylin.ravel()[at]
-    level, middle = mean(h), mean(h, inner)
-    middle, scale = np.where(middle == 0, level, middle), level.clip(0.1)
-    grain = abs(cv2.GaussianBlur(haematoxylin, (0, 0), 0.8) - cv2.GaussianBlur(haematoxylin, (0, 0), 2)).ravel()[at]
-    green = np.ascontiguousarray(density[..., 1])
-    spot = (_spots(green).ravel()[at] * inner / mean(green.ravel()[at]).clip(0.2)[owner]).clip(0)
-    strongest = np.zeros(count + 1, spot.dtype)
-    np.maximum.at(strongest, owner, spot)
-    return np.column_stack(
-        [
-            level,
-            mean(eosin.ravel()[at]),
-            np.sqrt(mean((h - middle[owner]) ** 2, inner)) / scale,
-            mean(grain, inner) / scale,
-            (mean(h, ~inner) - middle) / scale,
-            np.bincount(owner, spot > _NUCLEOLUS_CONTRAST, count + 1),
-            strongest,
-            *(mean(dye[::2, ::2].ravel(), of=around) for dye in (haematoxylin, eosin)),
-        ]
-    ).astype("f4")
+    level = whole.mean_of(haematoxylin)
+    scale = level.clip(_PALEST_HAEMATOXYLIN)
+    inner_level = np.where(inner.sizes > 0, inner.mean_of(haematoxylin), level)
+    deviations = inner.of(haematoxylin) - inner_level[inner.owner]
+    grain = inner.of(cv2.GaussianBlur(haematoxylin, (0, 0), 0.8)) - inner.of(cv2.GaussianBlur(haematoxylin, (0, 0), 2))
+    spots = inner.of(_spots(green)) / whole.mean_of(green).clip(_PALEST_GREEN)[inner.owner]
+    strongest_spot = np.zeros(count + 1, spots.dtype)
+    np.maximum.at(strongest_spot, inner.owner, spots)
+    measured = {
+        "haematoxylin": level,
+        "eosin": whole.mean_of(eosin),
+        "chromatin_variation": np.sqrt(inner.mean(deviations**2)) / scale,
+        "chromatin_coarseness": inner.mean(abs(grain)) / scale,
+        "rim_contrast": (rim.mean_of(haematoxylin) - inner_level) / scale,
+        "nucleoli": np.bincount(inner.owner, spots > _NUCLEOLUS_CONTRAST, count + 1),
+        "nucleolus_contrast": strongest_spot,
+        "surround_haematoxylin": surround.mean_of(haematoxylin[::2, ::2]),
+        "surround_eosin": surround.mean_of(eosin[::2, ::2]),
+    }
+    return np.column_stack([measured[name] for name in STAIN]).astype("f4")

@@ -277,7 +277,7 @@ class Segmentation:
     @property
     def ok(self) -> list[str]:
         "The slides that have nuclei."
-        return list(self.status.index[self.status.status == "ok"])
+        return list(self.status.index[(self.status.status == "ok") & (self.status.n_nuclei > 0)])
 
 
 def segment_slides(

@@ -12,14 +12,17 @@ from scipy.spatial.distance import cdist
 from .label_maps import overlaps
 
 # %% auto #0
-__all__ = ['panoptic_quality', 'paired_dots']
+__all__ = ['MATCH_IOU', 'panoptic_quality', 'paired_dots']
 
 # %% ../../nbs/lib/nuclei/segmentation_scores.ipynb #453308f4
+MATCH_IOU = 0.5
+
+
 def panoptic_quality(truth: np.ndarray, found: np.ndarray) -> float:
     "PQ of the instance map `found`, from 0 to 1."
-    iou = overlaps(truth, found)[2]
+    _, _, iou = overlaps(truth, found)
     count = sum(np.count_nonzero(np.bincount(labels.ravel())[1:]) for labels in (truth, found))
-    return float(2 * iou[iou > 0.5].sum() / count) if count else 1.0
+    return float(2 * iou[iou > MATCH_IOU].sum() / count) if count else 1.0
 
 # %% ../../nbs/lib/nuclei/segmentation_scores.ipynb #c3b0a241
 def paired_dots(dots_um: np.ndarray, centres_um: np.ndarray, within_um: float = 3.0) -> tuple[np.ndarray, np.ndarray]:

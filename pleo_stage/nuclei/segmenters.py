@@ -5,7 +5,6 @@
 # %% ../../nbs/lib/nuclei/segmenters.ipynb #17412261
 from __future__ import annotations
 
-import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,10 +15,9 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from ..core.threads import usable_cores
 from ..files import InputError, as_path, content_digest, digest, shipped
 from ..nets.downloads import fetch
-from ..nets.int8 import load_int8
+from ..nets.int8 import int8_threads, load_int8
 from .instances import NET_MPP, in_whole_cells, instances
 from .morphometry import STAIN, measure_stain
 from .mosaic import Mosaic
@@ -117,7 +115,6 @@ def shipped_digest() -> str:
     return digest([content_digest(path) for path in sorted(shipped("assets").glob("compact*")) if path.suffix != ".md"])
 
 # %% ../../nbs/lib/nuclei/segmenters.ipynb #c3480b29
-_MOST_THREADS = 12  # more would wait for the stitcher
 Network = Callable[[np.ndarray], Any]  # from an image at 0.5 um/px to its maps and features
 
 
@@ -133,12 +130,6 @@ def _in_torch(weights: Path, weights_digest: str, device: str) -> Network:
             return run_network(network, half)
 
     return run
-
-
-def _processor_threads() -> int:
-    "How many patches to segment at once. A worker among several is told its share by OMP_NUM_THREADS."
-    share = os.environ.get("OMP_NUM_THREADS", "")
-    return min(int(share) if share.isdigit() else usable_cores(), _MOST_THREADS)
 
 
 def _device_name(device: str, needs_torch: bool) -> str:
@@ -163,7 +154,7 @@ class Segmenter:
     def __init__(self, spec: SegmenterSpec, device: str, needs_torch: bool) -> None:
         self.spec = spec
         self.device = _device_name(device, needs_torch)
-        self.threads = feeders(device) if needs_torch or self.device != "cpu" else _processor_threads()
+        self.threads = feeders(device) if needs_torch or self.device != "cpu" else int8_threads()
         self.shipped_network: Network
         if self.device == "cpu":
             self.shipped_network = load_int8(shipped("assets/compact.onnx"))
@@ -172,17 +163,22 @@ class Segmenter:
 
     def __call__(self, rgb: np.ndarray) -> Segmented:
         "The nuclei of an image at 0.25 um/px."
-        return self._cut_to(rgb.shape[:2], self._of_half(in_whole_cells(halved(rgb))))
+        return self._cut_to(rgb.shape[:2], self.of_half(halved(rgb)))
+
+    def of_half(self, half: np.ndarray) -> Segmented:
+        "The nuclei of an image at 0.5 um/px. The labels are still at 0.25 um/px."
+        height, width = half.shape[:2]
+        return self._cut_to((2 * height, 2 * width), self._of_cells(in_whole_cells(half)))
 
     def read(self, slide: Slide, corner_px: np.ndarray, size_px: np.ndarray) -> Segmented:
         "The nuclei of the patch at a level-0 corner, whose width and height at 0.25 um/px are `size_px`."
         width, height = size_px
         half = slide.read(corner_px, (size_px // 2).clip(1), NET_MPP)
         half = cv2.copyMakeBorder(half, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
-        return self._cut_to((height, width), self._of_half(in_whole_cells(half)))
+        return self._cut_to((height, width), self.of_half(half))
 
-    def _of_half(self, half: np.ndarray) -> Segmented:
-        raise NotImplementedError
+    def _of_cells(self, half: np.ndarray) -> Segmented:
+        return self(cv2.resize(half, None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC))
 
     @staticmethod
     def _cut_to(shape: tuple[int, ...], padded: Segmented) -> Segmented:
@@ -194,7 +190,7 @@ _WORTH_PACKING = 0.8  # the largest share of its patch that a mosaic may take
 
 
 class _Shipped(Segmenter):
-    def _of_half(self, half: np.ndarray) -> Segmented:
+    def _of_cells(self, half: np.ndarray) -> Segmented:
         (logits,) = load_int8(shipped("assets/compact_scout.onnx"))(halved(half))
         flagged = logits[..., 0] > _SCOUT_LOGIT
         if not flagged.any():
@@ -216,7 +212,7 @@ class _FineTuned(Segmenter):
         super().__init__(spec, device, needs_torch=True)
         self.network = _in_torch(spec.weights, spec.digest, self.device)
 
-    def _of_half(self, half: np.ndarray) -> Segmented:
+    def _of_cells(self, half: np.ndarray) -> Segmented:
         maps, _ = self.network(half)
         _, features = self.shipped_network(half)
         return _with_notes(half, instances(maps), features)

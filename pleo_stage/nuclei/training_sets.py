@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pandas as pd
 from PIL import Image
@@ -17,7 +18,8 @@ from scipy import ndimage
 from ..files import InputError, shipped
 
 # %% auto #0
-__all__ = ['Tables', 'M2C_CLASSES', 'SHARED_PATIENTS', 'Example', 'read_masks', 'read_tnbc', 'read_m2c', 'trained_patients']
+__all__ = ['Tables', 'M2C_CLASSES', 'SHARED_PATIENTS', 'Example', 'read_masks', 'read_tnbc', 'read_nuinsseg', 'read_brecahad',
+           'read_m2c', 'trained_patients']
 
 # %% ../../nbs/lib/nuclei/training_sets.ipynb #a9149b2a
 Tables = dict[str, pd.DataFrame]  # results, by the name of their file
@@ -31,37 +33,62 @@ class Example:
     patient_id: str
     rgb: np.ndarray
     mpp: float
-    labels: np.ndarray | None = None  # instance map; 0 is background, -1 is unknown
+    labels: np.ndarray | None = None  # a number for each nucleus, from 1; 0 is background
     dots_px: np.ndarray | None = None  # (N, 2), x then y
     dot_classes: np.ndarray | None = None
+    all_dotted: bool = True  # whether every nucleus was meant to get a dot
     kinds: np.ndarray | None = None  # per pixel: 0 inflammatory, 1 epithelial, 2 spindle, -1 unknown
 
 
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff")
+_LABEL_ENDINGS = ("_inst", "_type", "_discs")
+
+
 def _images(folder: Path, pattern: str = "*") -> list[Path]:
-    found = [p for p in sorted(folder.glob(pattern)) if p.suffix.lower() in (".png", ".jpg", ".tif")]
-    if not found:
-        raise InputError(f"{folder} holds no images. See docs/results.md for how to lay out the public sets.")
-    return [path for path in found if not path.stem.endswith(("_inst", "_type"))]
+    pictures = [path for path in sorted(folder.glob(pattern)) if path.suffix.lower() in _SUFFIXES]
+    images = [path for path in pictures if not path.stem.endswith(_LABEL_ENDINGS) and not path.name.startswith(".")]
+    if not images:
+        raise InputError(f"{folder} holds no images ({', '.join(_SUFFIXES)}). See docs/segmentation.md for the layout.")
+    return images
 
 
 def _pixels(path: Path, mode: str | None = None) -> np.ndarray:
-    with Image.open(path) as image:
-        return np.array(image.convert(mode) if mode else image)
+    try:
+        with Image.open(path) as image:
+            if mode == "RGB" and image.mode.startswith(("I", "F")):
+                raise OSError("it is not an 8-bit colour image")
+            return np.array(image.convert(mode) if mode else image)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Save it again as PNG.") from None
 
 # %% ../../nbs/lib/nuclei/training_sets.ipynb #441f3b30
+_TCGA_ID_LENGTH = 12
 _CONSEP_KINDS = np.array([-1, -1, 0, 1, 1, 2, 2, 2], dtype=np.int8)
 
 
+def _labels_beside(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    "The label map of the image in `path`, numbered from 1 without gaps."
+    candidates = [path.with_name(f"{path.stem}_inst{suffix}") for suffix in (".png", ".tif", ".tiff")]
+    mask_path = next((candidate for candidate in candidates if candidate.exists()), candidates[0])
+    if not mask_path.exists() or (mask := _pixels(mask_path)).shape != shape or mask.min() < 0:
+        raise InputError(
+            f"{path} needs {mask_path.name} beside it: one channel, the same size, "
+            "0 for the background and a number for each nucleus."
+        )
+    numbers = np.union1d(mask, 0)
+    labels = ndimage.label(mask)[0] if len(numbers) == 2 else np.searchsorted(numbers, mask)
+    return labels.astype(np.int32)
+
+
 def read_masks(folder: Path, mpp: float = 0.25) -> list[Example]:
-    "Images with instance maps in `<name>_inst.png`, and CoNSeP's cell types in `<name>_type.png` where present."
+    "Images with label maps in `<name>_inst.png`, and CoNSeP's cell types in `<name>_type.png` where present."
     examples = []
     for path in _images(folder):
-        masks, types = (path.with_name(f"{path.stem}_{end}.png") for end in ("inst", "type"))
         rgb = _pixels(path, "RGB")
-        if not masks.exists() or (labels := _pixels(masks)).shape != rgb.shape[:2]:
-            raise InputError(f"{path} needs {masks.name} beside it: one channel, the same size, a number per nucleus.")
-        kinds = _CONSEP_KINDS[_pixels(types)] if types.exists() else None
-        examples.append(Example(path.stem, path.stem[:12], rgb, mpp, labels.astype(np.int32), kinds=kinds))
+        labels = _labels_beside(path, rgb.shape[:2])
+        types = path.with_name(f"{path.stem}_type.png")
+        kinds = _CONSEP_KINDS.take(_pixels(types), mode="clip") if types.exists() else None
+        examples.append(Example(path.stem, path.stem[:_TCGA_ID_LENGTH], rgb, mpp, labels, kinds=kinds))
     return examples
 
 
@@ -74,6 +101,33 @@ def read_tnbc(folder: Path) -> list[Example]:
         examples.append(Example(path.stem, f"TNBC-{patient}", _pixels(path, "RGB"), 0.25, labels))
     return examples
 
+# %% ../../nbs/lib/nuclei/training_sets.ipynb #47b77ce7
+_NUINSSEG_MPP = 0.19
+_NUINSSEG_BRIGHTENING = np.float32(1.6)
+_LEAST_DISC_RADIUS_PX = 12
+
+
+def read_nuinsseg(folder: Path) -> list[Example]:
+    "NuInsSeg's images, whose organ stands in for the patient."
+    examples = read_masks(folder, _NUINSSEG_MPP)
+    for example in examples:
+        example.rgb = (example.rgb * _NUINSSEG_BRIGHTENING).clip(0, 255).astype(np.uint8)
+        example.patient_id = example.name.rpartition("_")[0]
+    return examples
+
+
+def read_brecahad(folder: Path) -> list[Example]:
+    "BreCaHAD's 40x fields with `<name>_discs.png`, halved to 0.5 um/px."
+    examples = []
+    for path in _images(folder):
+        discs = _pixels(path.with_name(f"{path.stem}_discs.png"), "L")
+        depth_px = cv2.distanceTransform(discs, cv2.DIST_L2, 5)
+        peaks = (depth_px == cv2.dilate(depth_px, np.ones((15, 15)))) & (depth_px > _LEAST_DISC_RADIUS_PX)
+        *_, centres_px = cv2.connectedComponentsWithStats(cv2.dilate(peaks.view(np.uint8), np.ones((7, 7))))
+        half = cv2.resize(_pixels(path, "RGB"), None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        examples.append(Example(path.stem, path.stem, half, 0.5, dots_px=(centres_px[1:] + 0.5) / 2, all_dotted=False))
+    return examples
+
 # %% ../../nbs/lib/nuclei/training_sets.ipynb #a5071bc9
 M2C_CLASSES = np.array(["", "lymphocyte", "tumour", "stromal"])
 SHARED_PATIENTS = ("TCGA-A7-A13E", "TCGA-AC-A2BK")
@@ -83,11 +137,13 @@ def read_m2c(folder: Path) -> list[Example]:
     "BRCA-M2C: images at 0.5 um/px, with rows of `Y X class`."
     examples = []
     for path in _images(folder / "images"):
-        rows = pd.read_csv(folder / "labels" / f"{path.stem}_gt_class_coords.txt", sep=r"\s+", header=None).to_numpy(
-            int
+        listed = folder / "labels" / f"{path.stem}_gt_class_coords.txt"
+        dots = pd.read_csv(listed, sep=r"\s+", names=["y", "x", "code"]).astype(int)
+        dots_px = dots[["x", "y"]].to_numpy() + 0.5
+        patient_id = path.stem[:_TCGA_ID_LENGTH]
+        examples.append(
+            Example(path.stem, patient_id, _pixels(path, "RGB"), 0.5, None, dots_px, M2C_CLASSES[dots.code])
         )
-        dots_px, classes = rows[:, [1, 0]] + 0.5, M2C_CLASSES[rows[:, 2]]
-        examples.append(Example(path.stem, path.stem[:12], _pixels(path, "RGB"), 0.5, None, dots_px, classes))
     return examples
 
 

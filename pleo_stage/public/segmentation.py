@@ -5,67 +5,118 @@
 # %% ../../nbs/lib/public/segmentation.ipynb #149e98ae
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pandas as pd
+import shapely
 
 from ..nuclei.label_maps import blobs_of, outlines, overlaps
 from ..nuclei.morphometry import measure_shapes
-from ..nuclei.segmentation_scores import panoptic_quality
-from ..nuclei.segmenters import find_segmenter, load_segmenter
+from ..nuclei.segmentation_scores import MATCH_IOU, paired_dots, panoptic_quality
+from ..nuclei.segmenters import NUCLEI_MPP, Segmenter, find_segmenter, load_segmenter
 from ..nuclei.stitch import stitch_image
-from ..nuclei.training_sets import Tables, read_masks, trained_patients
-from .dotted import Dotted
+from ..nuclei.training_sets import Example, Tables, read_m2c, read_masks, trained_patients
 from ..settings import NucleiSettings
 
 # %% auto #0
-__all__ = ['segmentation_results']
+__all__ = ['outline_results', 'detection_results', 'segmentation_results']
 
-# %% ../../nbs/lib/public/segmentation.ipynb #e57df08f
-def segmentation_results(data: Path, dotted: Dotted) -> Tables:
-    "PQ and recall on MoNuSeg, and detection on the BRCA-M2C patients that the segmenter never saw."
-    segment, images, nuclei = load_segmenter(find_segmenter(NucleiSettings()), "auto", lambda: np.zeros(3)), [], []
-    for example in read_masks(data / "monuseg"):
-        assert example.labels is not None
-        whole, *tiled = (
-            stitch_image(example.rgb, lambda patch: segment(patch).labels, *grid)
-            for grid in [(1536, 1408), (512, 384), (224, 192)]
-        )
-        scores = [panoptic_quality(example.labels, labels) for labels in (whole, *tiled)]
-        images.append(
-            dict(
-                zip(
-                    ["image", "PQ", "PQ in 512 px patches", "PQ in 224 px patches"],
-                    [example.name, *scores],
-                    strict=True,
-                )
-            )
-        )
-        true, _, iou = overlaps(example.labels, whole)
-        shapes = measure_shapes(outlines(blobs_of(example.labels)), example.mpp)
-        nuclei.append(shapes.assign(found=np.isin(np.unique(example.labels[example.labels > 0]), true[iou > 0.5])))
-    table, true_nuclei = pd.DataFrame(images), pd.concat(nuclei, ignore_index=True)
-    table.loc[len(table)] = ["mean", *table.iloc[:, 1:].mean()]
-    tenth = len(true_nuclei) // 10
+# %% ../../nbs/lib/public/segmentation.ipynb #2a251c6b
+_BREAST_SITES = ("A7", "AC", "AO", "AR", "E2")  # TCGA's codes for those among MoNuSeg's images
+_SMALL_GRIDS = {"PQ in 512 px patches": (512, 384), "PQ in 224 px patches": (224, 192)}
+
+
+def _recall(nuclei: pd.DataFrame) -> pd.DataFrame:
+    tenth = len(nuclei) // 10
     groups = {
-        "all": true_nuclei,
-        "largest tenth": true_nuclei.nlargest(tenth, "area_um2"),
-        "most irregular tenth": true_nuclei.nlargest(tenth, "irregularity"),
+        "all": nuclei,
+        "largest tenth": nuclei.nlargest(tenth, "area_um2"),
+        "most irregular tenth": nuclei.nlargest(tenth, "irregularity"),
     }
-    recall = pd.DataFrame(
-        [
-            {"nuclei": name, "count": len(group), "recall at IoU 0.5": group.found.mean()}
-            for name, group in groups.items()
-        ]
-    )
-    dots, found = (part[~part.patient_id.isin(trained_patients())] for part in (dotted.dots, dotted.table))
-    hits = (dots.nucleus >= 0).sum()
-    detection = {
-        "patients": dots.patient_id.nunique(),
-        "dots": len(dots),
-        "F1": 2 * hits / (len(dots) + len(found)),
-        "precision": hits / len(found),
-        "recall": hits / len(dots),
+    rows = [(name, len(group), group.found.mean()) for name, group in groups.items()]
+    return pd.DataFrame(rows, columns=["nuclei", "count", "recall at IoU 0.5"])
+
+
+def outline_results(segmenter: Segmenter, examples: list[Example]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    "Each image's panoptic quality, whole and stitched; and the recall of the nuclei."
+    images = {}
+    nuclei = []
+    for example in examples:
+        truth = example.labels
+        assert truth is not None
+        labels = segmenter(example.rgb).labels
+        images[example.name] = {"PQ": panoptic_quality(truth, labels)}
+        for column, grid in _SMALL_GRIDS.items():
+            stitched = stitch_image(example.rgb, lambda patch: segmenter(patch).labels, *grid)
+            images[example.name][column] = panoptic_quality(truth, stitched)
+        true_numbers, _, iou = overlaps(truth, labels)
+        found = np.isin(np.unique(truth[truth > 0]), true_numbers[iou > MATCH_IOU])
+        nuclei.append(measure_shapes(outlines(blobs_of(truth)), example.mpp).assign(found=found))
+    table = pd.DataFrame(images).T
+    is_breast = table.index.str[5:7].isin(_BREAST_SITES)
+    means = pd.DataFrame({"mean of breast": table[is_breast].mean(), "mean": table.mean()}).T
+    return pd.concat([table, means]).rename_axis("image").reset_index(), _recall(pd.concat(nuclei, ignore_index=True))
+
+# %% ../../nbs/lib/public/segmentation.ipynb #6c00b3c1
+_BLUR_UM = 0.5
+
+
+def _denser(example: Example, times: float) -> np.ndarray:
+    return (255 * (example.rgb / 255) ** times).round().astype(np.uint8)
+
+
+def _compressed(example: Example) -> np.ndarray:
+    _, jpeg = cv2.imencode(".jpg", example.rgb[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 70])
+    return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR))[..., ::-1]
+
+
+_CHANGES: dict[str, Callable[[Example], np.ndarray]] = {
+    "none": lambda example: example.rgb,
+    "stain density x0.6": lambda example: _denser(example, 0.6),
+    "stain density x1.4": lambda example: _denser(example, 1.4),
+    "blur of 0.5 um": lambda example: cv2.GaussianBlur(example.rgb, (0, 0), _BLUR_UM / example.mpp),
+    "JPEG quality 70": _compressed,
+}
+
+
+def _centres_and_areas(segmenter: Segmenter, rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    polygons = outlines(blobs_of(segmenter.of_half(rgb).labels))
+    return shapely.get_coordinates(shapely.centroid(polygons)) * NUCLEI_MPP, shapely.area(polygons)
+
+
+def detection_results(segmenter: Segmenter, examples: list[Example]) -> pd.DataFrame:
+    "For each change to images at 0.5 um/px: the detection of their dots, and the nuclei's area against that before."
+    counts = []
+    for example in examples:
+        assert example.dots_px is not None
+        views = {name: _centres_and_areas(segmenter, change(example)) for name, change in _CHANGES.items()}
+        first_centres_um, first_areas = views["none"]
+        for name, (centres_um, areas) in views.items():
+            hits, _ = paired_dots(example.dots_px * example.mpp, centres_um)
+            before, after = paired_dots(first_centres_um, centres_um)
+            sizes = {"area before": first_areas[before].sum(), "area after": areas[after].sum()}
+            counts.append(
+                {"change": name, "dots": len(example.dots_px), "found": len(areas), "hits": len(hits)} | sizes
+            )
+    totals = pd.DataFrame(counts).groupby("change", sort=False).sum()
+    scores = {
+        "patients": len({example.patient_id for example in examples}),
+        "dots": totals.dots,
+        "F1": 2 * totals.hits / (totals.dots + totals.found),
+        "precision": totals.hits / totals.found,
+        "recall": totals.hits / totals.dots,
+        "area ratio": totals["area after"] / totals["area before"],
     }
-    return {"monuseg": table, "monuseg_recall": recall, "brca_m2c_detection": pd.DataFrame([detection])}
+    return pd.DataFrame(scores).reset_index()
+
+# %% ../../nbs/lib/public/segmentation.ipynb #6d9a7081
+def segmentation_results(data: Path) -> Tables:
+    "Outlines on MoNuSeg, and detection on the BRCA-M2C patients that the segmenter never saw."
+    segmenter = load_segmenter(find_segmenter(NucleiSettings()))
+    by_image, recall = outline_results(segmenter, read_masks(data / "monuseg"))
+    trained = trained_patients()
+    unseen = [example for example in read_m2c(data / "brca_m2c") if example.patient_id not in trained]
+    return {"monuseg": by_image, "monuseg_recall": recall, "brca_m2c_detection": detection_results(segmenter, unseen)}
