@@ -77,7 +77,7 @@ def rebuild(data: Path, out: Path, only: Iterable[str] = ()) -> None:
         dotted = cache(lambda: dotted_nuclei(data / "brca_m2c", Path(scratch, "brca_m2c")))
         parts: dict[str, Callable[[], Tables]] = {
             "published": lambda: published_results(data),
-            "segmentation": lambda: segmentation_results(data, dotted()),
+            "segmentation": lambda: segmentation_results(data),
             "matching": lambda: matching_results(data, Path(scratch, "nucls")),
             "spreading": lambda: spreading_results(dotted()),
             "backbones": lambda: backbone_results(dotted()),
