@@ -5,7 +5,7 @@
 # %% ../../nbs/08_pleomorphism.ipynb #21a98f80
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -165,6 +165,7 @@ SCORE_COLUMNS = [
     "score", "grade", "low", "high", "borderline", "n_tumour", "n_cut", "n_blurred", *CRITERIA,
     "reference", "reference_um2", "size_to_lymphocytes", "blur_um", "reason",
 ]  # fmt: skip
+_NO_SCORE: dict[str, Any] = dict.fromkeys(SCORE_COLUMNS, np.nan) | {"grade": None, "borderline": None, "reference": ""}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -184,6 +185,11 @@ class Pleomorphism:
     high = property(lambda self: self.row["high"])
     borderline = property(lambda self: self.row["borderline"])
     reason = property(lambda self: self.row["reason"])
+
+    def without_score(self, reason: str) -> Pleomorphism:
+        "The same nuclei, refused for a `reason` that was found elsewhere."
+        counts = {name: value for name, value in self.row.items() if name.startswith("n_")}
+        return replace(self, row=_NO_SCORE | counts | {"reason": reason})
 
     def squares(self) -> pd.DataFrame:
         "The `score` of each square with enough nuclei; `x` and `y` are its corner in level-0 pixels."
@@ -230,8 +236,7 @@ def score_tumour(
     tumour = usable[usable.cell_type == "tumour"]
     reference = _reference(usable, normal if normal is not None and len(normal) else None, mpp, settings)
     scale = nottingham(settings, reference.area_um2) if settings.scale == "nottingham" else load_scale(settings.scale)
-    row: dict[str, Any] = dict.fromkeys(SCORE_COLUMNS, np.nan)
-    row |= {"grade": None, "borderline": None, "reference": "", "reason": _why_no_score(flaws, is_tumour, settings)}
+    row = _NO_SCORE | {"reason": _why_no_score(flaws, is_tumour, settings)}
     row |= {"n_tumour": len(tumour), "blur_um": float(nuclei.blur_um.dropna().median())}
     row |= {f"n_{flaw}": int((flaws[is_tumour] == flaw).sum()) for flaw in ("cut", "blurred")}
     if not row["reason"]:
