@@ -191,13 +191,22 @@ class Table {
     this.update()
   }
 
+  // A word may be anywhere in a row. "stage=II" asks for a whole cell, and so leaves out stage III.
+  testFor(word) {
+    const [name, value] = word.split(/=(.*)/)
+    const column = this.headers.findIndex(header => header.textContent.toLowerCase().replaceAll(" ", "_") === name)
+    if (value && column >= 0) return texts => texts[column].replaceAll(" ", "_") === value
+    return texts => texts.some(text => text.includes(word))
+  }
+
   update() {
     const words = (this.figure.querySelector("[type=search]")?.value ?? "").toLowerCase().split(/\s+/).filter(Boolean)
     const onlyMistakes = this.figure.querySelector("[type=checkbox]")?.checked
+    const tests = words.map(word => this.testFor(word))
     let matching = 0
     for (const row of this.rows) {
-      row.words ??= [...row.cells].map(cell => cell.textContent.toLowerCase()).join("\n")
-      row.hidden = !words.every(word => row.words.includes(word)) || (onlyMistakes && !row.classList.contains("mistake"))
+      row.texts ??= [...row.cells].map(cell => cell.textContent.toLowerCase())
+      row.hidden = !tests.every(test => test(row.texts)) || (onlyMistakes && !row.classList.contains("mistake"))
       if (!row.hidden) matching += 1
       row.classList.toggle("later", matching > this.shownAtMost)
     }

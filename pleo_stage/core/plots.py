@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.path import Path as Outline
 
-from .metrics import class_metrics, ranked_counts, stratified_counts
+from .metrics import Ranking, Scorer, roc_band
 from .palette import AGAINST, GREY, PALETTE, TOWARDS, colours_for, scale_bar_um
 
 # %% auto #0
@@ -108,7 +108,7 @@ Region = tuple[float, float, float, float]  # x, y, width and height in level-0 
 @styled()
 def _picture(ax: Any, rgb: np.ndarray, region: Region, title: str) -> None:
     x, y, width, height = region
-    ax.imshow(rgb, extent=(x, x + width, y + height, y), interpolation_stage="data")
+    ax.imshow(rgb, extent=(x, x + width, y + height, y), interpolation="bilinear", interpolation_stage="data")
     ax.set(title=title, xlim=(x, x + width), ylim=(y + height, y))
     ax.axis("off")
 
@@ -222,7 +222,7 @@ def class_legend(figure: Any, colours: Mapping[str, str]) -> None:
     figure.legend(swatches, names, loc="outside lower center", ncols=int(columns))
 
 # %% ../../nbs/lib/core/plots.ipynb #4985746b
-FULL_TINT = 0.75  # the opacity of a patch at full scale
+FULL_TINT = 0.6  # the opacity of a patch at full scale
 
 
 class Evidence(NamedTuple):
@@ -258,12 +258,8 @@ def draw_evidence(ax: Any, evidence: Evidence) -> None:
     key.ax.tick_params(labelsize=8)
 
 # %% ../../nbs/lib/core/plots.ipynb #f12afe7b
-_BAND_RESAMPLES = 1000
-
-
-def _roc(is_class: np.ndarray, scores: np.ndarray, counts: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    weight, _, reached, _, negatives = ranked_counts(is_class, scores, counts)
-    return np.array([(weight * (reached <= share * negatives)).sum(0) for share in grid]) / weight.sum(0)
+_MOST_STEPS = 1000  # of a curve
+_LEGEND_LETTERS = 28  # a longer name is wrapped
 
 
 @styled()
@@ -280,20 +276,20 @@ def curves(truth: np.ndarray, p: np.ndarray, classes: Sequence[str], seed: int =
         return figure
     once = np.ones((len(truth), 1), np.int32)
     grid = np.linspace(0, 1, 101)
-    areas = class_metrics(truth, p, truth, once)
-    draws = np.hstack(list(stratified_counts(truth, _BAND_RESAMPLES, seed)))
+    areas = Scorer(truth, p, truth).class_metrics(once)
     for number in present:
         colour = PALETTE[number % len(PALETTE)]
         is_class = truth == number
         scores = p[:, number]
-        name = f"{classes[number]} (n = {is_class.sum():,})"
-        band = np.percentile(_roc(is_class, scores, draws, grid), [2.5, 97.5], axis=1)
-        roc.fill_between(grid, *band, step="post", color=colour, alpha=0.13, lw=0)
+        name = f"{textwrap.fill(classes[number], _LEGEND_LETTERS)} (n = {is_class.sum():,})"
+        curve, low, high = roc_band(is_class, scores, grid, seed)
+        roc.fill_between(grid, low, high, step="post", color=colour, alpha=0.13, lw=0)
         label = f"{name}: {areas['roc_auc'][number, 0]:.3f}"
-        roc.step(grid, _roc(is_class, scores, once, grid), where="post", c=colour, label=label)
-        _, hits, misses, _, _ = ranked_counts(is_class, scores, once)
-        recall = hits[:, 0] / is_class.sum()
-        precision = (hits / (hits + misses))[:, 0]
+        roc.step(grid, curve, where="post", c=colour, label=label)
+        _, hits, misses, _, _ = Ranking(is_class, scores).counted(once)
+        steps = np.unique(np.linspace(0, len(hits) - 1, _MOST_STEPS).round().astype(int))
+        recall = hits[steps, 0] / is_class.sum()
+        precision = (hits / (hits + misses))[steps, 0]
         pr.step([0, *recall], [precision[0], *precision], c=colour, label=f"{name}: {areas['pr_auc'][number, 0]:.3f}")
         pr.axhline(is_class.mean(), c=colour, ls=":", lw=1)
     state(roc, f"{size}; macro ROC AUC {areas['roc_auc'][present, 0].mean():.3f}")
