@@ -26,8 +26,9 @@ from shapely import Geometry, affinity
 
 from ..core.tables import numbers, one_spelling, read_table
 from ..files import InputError, PathLike, as_path, as_paths, counted, find_files, some
+from .formats import SLIDE_SUFFIXES
 from .qupath import OUR_MEASUREMENT, Drawn, class_name, object_type, qupath_objects
-from .reading import SLIDE_SUFFIXES, Slide, SlideFile
+from .reading import Slide, SlideFile
 from .regions import Regions, Role, role_of
 
 log = logging.getLogger("pleo_stage")

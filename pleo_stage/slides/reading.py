@@ -5,32 +5,42 @@
 # %% ../../nbs/lib/slides/reading.ipynb #6a3ab653
 from __future__ import annotations
 
+import io
 import logging
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
+import cv2
 import numpy as np
-import openslide
-from PIL import Image
+from PIL import Image, ImageCms
 
-from ..files import InputError, by_id, find_files, some, stamp
+from ..files import InputError, PathLike, as_path, as_paths, by_id, find_files, some, stamp
 from ..settings import suggest
+from pleo_stage.slides.formats import (
+    PLAIN_SUFFIXES,  # noqa: F401
+    RESULT_SUFFIXES,
+    SLIDE_SUFFIXES,
+    could_be_slide,
+    dicom_slides,
+    is_dicom,
+    open_pyramid,
+    slide_parts,
+    why_unsupported,
+)
+from .levels import Level
+from .stain_check import JUDGED_FROM_PX, why_not_he
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'PLAIN_SUFFIXES', 'SLIDE_SUFFIXES', 'PLAUSIBLE_MPP', 'MAX_SIDE_PX', 'MAX_SIDE_MM', 'MAX_PLAIN_PIXELS',
-           'LEVEL_TOLERANCE', 'SlideFile', 'find_slides', 'Slide']
+__all__ = ['log', 'PLAUSIBLE_MPP', 'LEVEL_TOLERANCE', 'MAX_SIDE_PX', 'MAX_SIDE_MM', 'OVERVIEW_MPP', 'SlideFile', 'find_slides',
+           'Slide']
 
 # %% ../../nbs/lib/slides/reading.ipynb #651f5b4d
-PLAIN_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
-SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".dcm", *PLAIN_SUFFIXES)
-_NOT_SLIDES = (".labels.tif", ".h5", ".hdf5", ".pt", ".npy")
-
-
 @dataclass(frozen=True)
 class SlideFile:
     "A slide on disk. `mpp` overrides the scale that it states."
@@ -41,194 +51,250 @@ class SlideFile:
 
     def parts(self) -> list[Path]:
         "The files and folders that the slide is made of."
-        suffix = self.path.suffix.lower()
-        if suffix == ".mrxs":
-            return [self.path, self.path.with_suffix("")]
-        if suffix == ".dcm":
-            return sorted({self.path, *self.path.parent.glob("*.[dD][cC][mM]")})
-        return [self.path]
+        return slide_parts(self.path)
 
     def stamp(self) -> str:
         "A digest that changes when the slide's files or its given scale do."
         return f"{stamp(self.parts())} {self.mpp}"
 
 # %% ../../nbs/lib/slides/reading.ipynb #4c99b5d0
-def _dicom_slides(paths: list[Path]) -> list[tuple[str, Path]]:
-    import pydicom
+def _candidates(inputs: list[Path], out: Path | None, with_features: bool) -> list[Path]:
+    given = {path for path in inputs if not (with_features and path.name.lower().endswith(RESULT_SUFFIXES))}
+    paths = {}
+    for path in find_files(inputs, [""], out):
+        store = next((folder for folder in path.parents if folder.suffix.lower() == ".zarr"), None)
+        if store or path in given or could_be_slide(path):
+            paths[store or path] = None
+    parts = {part.absolute() for path in paths if not is_dicom(path) for part in slide_parts(path)[1:]}
+    return [path for path in paths if not parts & {path.absolute(), path.absolute().parent}]
 
-    folders: dict[Path, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+
+def _named(paths: list[Path]) -> list[tuple[str, Path]]:
+    dicom = dict.fromkeys(filter(is_dicom, paths))
+    stems = Counter(path.stem.casefold() for path in paths)
+    named = dicom_slides(list(dicom)) if dicom else []
     for path in paths:
-        try:
-            series = str(pydicom.dcmread(path, stop_before_pixels=True).SeriesInstanceUID)
-        except Exception:
-            series = path.stem  # opening it will say what is wrong
-        folders[path.absolute().parent][series].append(path)
-    return [
-        (files[0].stem if len(files) == 1 else folder.name if len(found) == 1 else f"{folder.name}_{series}", files[0])
-        for folder, found in folders.items()
-        for series, files in found.items()
-    ]
+        if path.name.lower() == "slidedat.ini":
+            named.append((path.absolute().parent.name, path))
+        elif path not in dicom:
+            is_original = why_unsupported(path) and stems[path.stem.casefold()] > 1
+            named.append((path.name if is_original else path.stem, path))
+    return named
 
 
 def find_slides(
-    inputs: Iterable[Path | str],  # files, or folders to search
+    inputs: PathLike | Iterable[PathLike],  # files, or folders to search
     mpp: float | None = None,  # the scale of them all
     slide_mpp: Mapping[str, float] | None = None,  # the scale of single slides, by id
     out: Path | None = None,  # a folder of results, which holds no slides
-    required: bool = True,  # whether finding none is an error
+    required: bool = True,  # false where `inputs` may be features instead
 ) -> list[SlideFile]:
     "The slides in `inputs`, in order of id. Two slides with one id are refused."
-    inputs = [Path(given) for given in inputs]
-    paths = [path for path in find_files(inputs, SLIDE_SUFFIXES, out) if not path.name.lower().endswith(_NOT_SLIDES)]
-    dicom = [path for path in paths if path.suffix.lower() == ".dcm"]
-    named = [(path.stem, path) for path in paths if path.suffix.lower() != ".dcm"]
-    found = by_id(named + (_dicom_slides(dicom) if dicom else []))
+    given = as_paths(inputs)
+    found = by_id(_named(_candidates(given, out, with_features=not required)))
     if required and not found:
-        raise InputError(f"No slides in {some(inputs)}. Slides end in {', '.join(SLIDE_SUFFIXES)}.")
+        raise InputError(f"No slides in {some(given)}. Slides end in {', '.join(SLIDE_SUFFIXES)}.")
     for name in (slide_mpp or {}).keys() - found.keys():
-        raise InputError(f"slide_mpp names '{name}', which is not a slide in {some(inputs)}. {suggest(name, found)}")
+        raise InputError(f"slide_mpp names '{name}', which is not a slide in {some(given)}. {suggest(name, found)}")
     return [SlideFile(name, path.absolute(), (slide_mpp or {}).get(name, mpp)) for name, path in found.items()]
 
 # %% ../../nbs/lib/slides/reading.ipynb #06e5c2be
 PLAUSIBLE_MPP = (0.06, 20.0)
-MAX_SIDE_PX, MAX_SIDE_MM = 1_000_000, 160
-MAX_PLAIN_PIXELS = 170_000_000
+_SQUARE_WITHIN = 0.02
+_USUAL_MPP_TIMES_POWER = (6, 16)  # 40x is about 0.25 um/px
 _OVERRIDE = "Give the true scale in um/px with --mpp, or with mpp or slide_mpp in the cohort's settings."
 
 
 def _scale(path: Path, properties: Mapping[str, str], given: float | None) -> float:
-    x, y = (given or float(properties.get(f"openslide.mpp-{axis}", 0)) for axis in "xy")
-    if given is None and not x:
+    across = float(properties.get("openslide.mpp-x", 0)) if given is None else given
+    down = (float(properties.get("openslide.mpp-y", 0)) or across) if given is None else given
+    if given is None and not across:
         raise InputError(f"{path} does not state its scale (mpp). {_OVERRIDE}")
-    if not PLAUSIBLE_MPP[0] <= x <= PLAUSIBLE_MPP[1] or (y and abs(y / x - 1) > 0.02):
-        stated = f"{x:.4g}" if x == y or not y else f"{x:.4g} by {y:.4g}"
+    if not (PLAUSIBLE_MPP[0] <= across <= PLAUSIBLE_MPP[1] and abs(down / across - 1) <= _SQUARE_WITHIN):
+        stated = f"{across:.4g}" if across == down else f"{across:.4g} by {down:.4g}"
         raise InputError(f"{path} has an implausible mpp of {stated}. {_OVERRIDE}")
-    power = float(properties.get("openslide.objective-power", 0))
-    if power and given is None and not 0.6 < x * power / 10 < 1.6:
-        log.warning(f"{path.name} says {power:g}x but {x:.3g} um/px. Using {x:.3g} um/px.")
-    return math.sqrt(x * (y or x))
+    return math.sqrt(across * down)
+
+
+def _downsample(whole_px: tuple[int, int], level_px: tuple[int, int]) -> float:
+    "A level's size is rounded, so one of exactly 4 would seem to be of 4.0003, and would drift at the far corner."
+    ratio = float(np.mean(np.divide(whole_px, level_px)))
+    is_whole = (abs(np.array(whole_px) / round(ratio) - level_px) < 1).all()
+    return round(ratio) if is_whole else ratio
 
 # %% ../../nbs/lib/slides/reading.ipynb #963bdae2
-def _open_plain(path: Path) -> tuple[openslide.AbstractSlide, dict[str, str]]:
-    with Image.open(path) as image:
-        if image.width * image.height > MAX_PLAIN_PIXELS:
-            raise Image.DecompressionBombError
-        if image.mode.startswith(("I", "F")):
-            raise OSError("it is not an 8-bit colour image")
-        dpi = [float(value) for value in image.info.get("dpi", ())]
-        scale = {f"openslide.mpp-{axis}": str(25400 / v) for axis, v in zip("xy", dpi, strict=False) if v > 1}
-        return openslide.ImageSlide(image.convert("RGBA")), scale
-
-
-def _open(path: Path) -> tuple[openslide.AbstractSlide, Mapping[str, str]]:
+def _profile_name(icc_profile: bytes | None) -> str:
+    if not icc_profile:
+        return ""
     try:
-        if not path.stat().st_size:
-            raise OSError("the file is empty")
-        if path.suffix.lower() in PLAIN_SUFFIXES and not openslide.OpenSlide.detect_format(path):
-            return _open_plain(path)
-        handle = openslide.OpenSlide(path)
-        return handle, dict(handle.properties)
-    except Image.DecompressionBombError:
-        limit = f"{MAX_PLAIN_PIXELS // 10**6} megapixels"
-        raise InputError(f"{path} is over the limit of {limit} for a plain image. Save it as a tiled TIFF.") from None
-    except (OSError, ValueError, SyntaxError, openslide.OpenSlideError) as error:
-        raise InputError(
-            f"{path} cannot be opened: it is truncated, damaged or not a slide ({error}). Copy or export it again."
-        ) from None
+        return ImageCms.getProfileDescription(io.BytesIO(icc_profile)).strip() or "unnamed"  # type: ignore[arg-type]
+    except ImageCms.PyCMSError:
+        return "unreadable"
 
 
-def _shows_ycbcr(path: Path, properties: Mapping[str, str]) -> bool:
-    if properties.get("dicom.PhotometricInterpretation") != "RGB":
-        return False
-    with path.open("rb") as file:
-        return b"\xff\xd8\xff\xe0\x00\x10JFIF" in file.read(2**23)  # a JFIF tile is YCbCr
+@cache
+def _say_once(message: str) -> None:
+    log.warning(message)
 
 # %% ../../nbs/lib/slides/reading.ipynb #9a548dd6
 LEVEL_TOLERANCE = 1.02
+MAX_SIDE_PX = 1_000_000
+MAX_SIDE_MM = 160
+OVERVIEW_MPP = 16.0
 _CHUNK_PX = 2048  # the most that is read from the file at once
+_STAIN_CHECK_PX = 256
+_STAIN_CHECK_MPP = 2.0
 
 
 class Slide:
     "An open slide. Positions are OpenSlide's level-0 pixels; QuPath's are these less `origin_px`."
 
-    def __init__(self, file: SlideFile | Path | str) -> None:
-        self.file = file if isinstance(file, SlideFile) else SlideFile(Path(file).stem, Path(file))
-        path = self.file.path
-        self._handle, self.properties = _open(path)
-        self.mpp = _scale(path, self.properties, self.file.mpp)
-        self.canvas_px: tuple[int, int] = self._handle.dimensions
-        whole = dict(zip(("x", "y", "width", "height"), (0, 0, *self.canvas_px), strict=True))
-        x, y, width, height = (int(self.properties.get(f"openslide.bounds-{k}", v)) for k, v in whole.items())
-        self.origin_px, self.size_px = np.array([x, y]), np.array([width, height])
-        if max(self.canvas_px) > MAX_SIDE_PX or max(width, height) * self.mpp > MAX_SIDE_MM * 1000:
+    def __init__(self, file: SlideFile | PathLike) -> None:
+        self.file = file if isinstance(file, SlideFile) else SlideFile(as_path(file).stem, as_path(file))
+        pyramid = open_pyramid(self.file.path)
+        self.properties = pyramid.properties
+        self.mpp = _scale(self.file.path, self.properties, self.file.mpp)
+        self.levels = pyramid.levels
+        self.canvas_px = self.levels[0].size_px
+        self.downsamples = [_downsample(self.canvas_px, level.size_px) for level in self.levels]
+        self.origin_px = np.array([self._bound("x", 0), self._bound("y", 0)])
+        self.size_px = np.array([self._bound("width", self.canvas_px[0]), self._bound("height", self.canvas_px[1])])
+        if max(self.canvas_px) > MAX_SIDE_PX or self.size_px.max() * self.mpp > MAX_SIDE_MM * 1000:
             raise InputError(
-                f"{path} claims to be {width} x {height} px at {self.mpp:.3g} um/px, over the limit of "
-                f"{MAX_SIDE_PX:,} px or {MAX_SIDE_MM} mm a side. Check the file and its mpp."
+                f"{self.file.path} claims to be {self.size_px[0]} x {self.size_px[1]} px at {self.mpp:.3g} um/px, "
+                f"over the limit of {MAX_SIDE_PX:,} px or {MAX_SIDE_MM} mm a side. Check the file and its mpp."
             )
-        self._ycbcr = _shows_ycbcr(path, self.properties)
+        self.colour_profile = _profile_name(pyramid.icc_profile)
+        self.notes: list[str] = []  # whatever was assumed, not read or not done, for the status table
+        for note in pyramid.notes + self._doubts():
+            self.note(note)
+
+    def _bound(self, name: str, default: int) -> int:
+        return int(self.properties.get(f"openslide.bounds-{name}", default))
+
+    def _doubts(self) -> list[str]:
+        doubts = []
+        power = float(self.properties.get("openslide.objective-power", 0))
+        low, high = _USUAL_MPP_TIMES_POWER
+        if power and self.file.mpp is None and not low < self.mpp * power < high:
+            doubts.append(f"It says {power:g}x but {self.mpp:.3g} um/px, and is read at {self.mpp:.3g} um/px.")
+        if self.colour_profile and "srgb" not in self.colour_profile.casefold():
+            doubts.append(f"Its ICC colour profile ({self.colour_profile}) is not applied.")
+        return doubts
+
+    def note(self, sentence: str) -> None:
+        "Say something about this slide on the console, and keep it in `notes`."
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+            _say_once(f"{self.file.slide_id}: {sentence}")
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.file,)
+
+    @cached_property
+    def _why_not_he(self) -> str:
+        side_um = self.size_px.max() * self.mpp
+        mpp = min(OVERVIEW_MPP, max(_STAIN_CHECK_MPP, side_um / _STAIN_CHECK_PX), side_um / JUDGED_FROM_PX)
+        return why_not_he(self.overview(max(mpp, self.mpp)))
+
+    def require_he(self) -> None:
+        "Refuse a slide that is not colour H&E."
+        if self._why_not_he:
+            raise InputError(f"{self.file.path} is not H&E: {self._why_not_he}. Leave it out.")
 
     def require(self, coarsest_mpp: float, purpose: str) -> None:
-        "Refuse a slide that lacks the detail for `purpose`."
+        "Refuse a slide that lacks the detail for `purpose`, or is not H&E."
         if self.mpp > coarsest_mpp:
             need = f"{purpose} need {coarsest_mpp:g} um/px or finer"
             raise InputError(
                 f"{self.file.path} is at {self.mpp:.3g} um/px, and {need}. Use a finer scan, or check its mpp."
             )
+        self.require_he()
 
     def level_for(self, mpp: float) -> tuple[int, float]:
         "The level to read for `mpp`, and its downsampling."
-        levels: list[tuple[int, float]] = []
-        for down, size in zip(self._handle.level_downsamples, self._handle.level_dimensions, strict=True):
-            # A level's size is rounded, so one of exactly 4 is reported as 4.0003, and would drift at the far corner.
-            whole = (abs(np.array(self.canvas_px) / round(down) - size) < 1).all()
-            levels.append((len(levels), round(down) if whole else down))
-        return max([levels[0], *(pair for pair in levels if pair[1] * self.mpp <= mpp * LEVEL_TOLERANCE)])
+        fine_enough = [n for n, down in enumerate(self.downsamples) if down * self.mpp <= mpp * LEVEL_TOLERANCE]
+        level = max(fine_enough, default=0)
+        return level, self.downsamples[level]
 
-    def read(self, xy_px: Iterable[float], size_px: Iterable[int], mpp: float) -> np.ndarray:
+    def read(self, xy_px: Iterable[float], size_px: Iterable[int], mpp: float, quick: bool = False) -> np.ndarray:
         "RGB of `size_px` (width, height) at `mpp`, whose top-left corner is at `xy_px`."
-        corner, size, step = np.array(list(xy_px), float), np.array(list(size_px), int), mpp / self.mpp
+        corner = np.array(list(xy_px), float)
+        size = np.array(list(size_px), int)
+        step = mpp / self.mpp
+        level, down = self.level_for(mpp)
+        resample = _resampled_quickly if quick else _resampled
         rgb = np.full((size[1], size[0], 3), 255, np.uint8)
         bounds = np.array([self.origin_px, self.origin_px + self.size_px])
         first, last = np.round((bounds - corner) / step).astype(int).clip(0, size)
-        chunk = max(1, int(_CHUNK_PX * self.level_for(mpp)[1] / step))
+        chunk = max(1, int(_CHUNK_PX * down / step))
         for y in range(first[1], last[1], chunk):
             for x in range(first[0], last[0], chunk):
                 part = np.minimum(last - (x, y), chunk)
                 box = corner + step * np.array([(x, y), (x, y) + part])
-                rgb[y : y + part[1], x : x + part[0]] = _resampled(self, box, part, mpp)
+                rgb[y : y + part[1], x : x + part[0]] = resample(self.levels[level], box / down, part)
         return rgb
 
-    def overview(self, mpp: float) -> np.ndarray:
-        "All that lies within the slide's bounds, at `mpp`."
+    def _whole(self, mpp: float) -> np.ndarray:
         return self.read(self.origin_px, np.round(self.size_px * self.mpp / mpp).clip(1), mpp)
 
-# %% ../../nbs/lib/slides/reading.ipynb #2199b69e
-def _level_pixels(slide: Slide, level: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _overview(self) -> np.ndarray:
+        return self._whole(OVERVIEW_MPP)
+
+    def overview(self, mpp: float = OVERVIEW_MPP) -> np.ndarray:
+        "All that lies within the slide's bounds, at `mpp`."
+        return self._overview.copy() if mpp == OVERVIEW_MPP else self._whole(mpp)
+
+# %% ../../nbs/lib/slides/reading.ipynb #1342dfa4
+_ON_THE_GRID_PX = 0.01
+
+
+def _level_pixels(level: Level, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
     "RGB between two corners in the level's own pixels. Past the level's edge, the edge is repeated."
-    limit = np.array(slide._handle.level_dimensions[level])
-    first, last = start.clip(0, limit - 1), stop.clip(1, limit)
-    x, y = (first * slide._handle.level_downsamples[level]).round().astype(int).tolist()
-    try:
-        rgba = slide._handle.read_region((x, y), level, tuple((last - first).tolist()))
-    except openslide.OpenSlideError as error:
-        where = f"in level {level}, near x={x}, y={y}"
-        raise InputError(f"{slide.file.path} has a damaged tile {where} ({error}). Copy or scan it again.") from None
-    image = rgba.convert("RGB")
-    if slide._ycbcr:
-        image = Image.merge("YCbCr", image.split()).convert("RGB")
-    if rgba.getchannel("A").getextrema()[0] != 255:
-        image = Image.composite(image, Image.new("RGB", image.size, "white"), rgba)
+    limit = np.array(level.size_px)
+    first = start.clip(0, limit - 1)
+    last = stop.clip(1, limit)
+    rgb = level.read(first, last)
     beyond = np.column_stack([first - start, stop - last]).clip(0)[::-1]
-    return np.pad(np.asarray(image), (*beyond, (0, 0)), "edge") if beyond.any() else np.asarray(image)
+    return np.pad(rgb, (*beyond, (0, 0)), "edge") if beyond.any() else rgb
 
 
-def _resampled(slide: Slide, box_px: np.ndarray, size_px: np.ndarray, mpp: float) -> np.ndarray:
-    level, down = slide.level_for(mpp)
-    box = box_px / down
+def _is_on_grid(box: np.ndarray, size_px: np.ndarray) -> bool:
+    start, stop = box.round()
+    return abs(box - box.round()).max() < _ON_THE_GRID_PX and np.array_equal(stop - start, size_px)
+
+
+def _resampled(level: Level, box: np.ndarray, size_px: np.ndarray) -> np.ndarray:
     start, stop = box.round().astype(int)
-    if abs(box - box.round()).max() < 0.01 and np.array_equal(stop - start, size_px):
-        return _level_pixels(slide, level, start, stop)
-    margin = 1 + math.ceil(2 * max(1, mpp / slide.mpp / down))
-    source = Image.fromarray(_level_pixels(slide, level, start - margin, stop + margin))
+    if _is_on_grid(box, size_px):
+        return _level_pixels(level, start, stop)
+    step = (box[1, 0] - box[0, 0]) / size_px[0]
+    margin = 1 + math.ceil(2 * max(1, step))
+    source = Image.fromarray(_level_pixels(level, start - margin, stop + margin))
     inside = tuple((box - start + margin).ravel().tolist())
     return np.asarray(source.resize(tuple(size_px.tolist()), Image.Resampling.BICUBIC, inside))
+
+# %% ../../nbs/lib/slides/reading.ipynb #6c58cd42
+_SHRINKS = (1, 2, 4, 8)
+_ALIASES_FROM_STEP = 1.3
+_CUBIC_REACH_PX = 3
+
+
+def _resampled_quickly(level: Level, box: np.ndarray, size_px: np.ndarray) -> np.ndarray:
+    step = (box[1, 0] - box[0, 0]) / size_px[0]
+    shrink = max(factor for factor in _SHRINKS if factor == 1 or factor <= step * LEVEL_TOLERANCE)
+    if shrink > 1 and (smaller := level.shrunk(shrink)):
+        level = smaller
+        box = box / shrink
+        step /= shrink
+        shrink = 1
+    if step / shrink > _ALIASES_FROM_STEP or _is_on_grid(box, size_px):
+        return _resampled(level, box, size_px)
+    start, stop = (box / shrink).round().astype(int) + [[-_CUBIC_REACH_PX], [_CUBIC_REACH_PX]]
+    source = _level_pixels(level, start * shrink, stop * shrink)
+    if shrink > 1:
+        source = cv2.resize(source, (stop - start).tolist(), interpolation=cv2.INTER_AREA)
+    x, y = (box[0] + step / 2) / shrink - start - 0.5  # where the first pixel's centre lies in `source`
+    to_source = np.array([[step / shrink, 0, x], [0, step / shrink, y]])
+    return cv2.warpAffine(source, to_source, size_px.tolist(), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
