@@ -213,12 +213,13 @@ def test_detections_count_only_without_marked_annotations(annotate, older):
     assert "1 object not used" in corrected.notes[0]
 
 
-@pytest.mark.parametrize("measurements", [{"area_um2": 25}, [{"name": "area_um2", "value": 25}]])
+@pytest.mark.parametrize("measurements", [{"pleo_stage_id": 17}, [{"name": "area_um2", "value": 25}]])
 def test_our_own_objects_are_never_marks(annotate, measurements):
     ours = classed(SQUARE, "tumour", "detection", name="17", measurements=measurements)
     unanswered = feature(SQUARE, objectType="annotation", name="tumour?")
-    annotations = annotate(ours, unanswered, classed(LEFT, "Tumor", "tile"))
-    assert annotations.marks.label.tolist() == [""]
+    to_review = feature(SQUARE, objectType="annotation", name="review: tumour")
+    annotations = annotate(ours, unanswered, to_review, classed(LEFT, "Tumor", "tile"))
+    assert annotations.marks.label.tolist() == ["", ""]
     assert len(annotations.notes) == 2
 
 

@@ -27,7 +27,7 @@ from shapely import Geometry, affinity
 from ..core.tables import numbers, one_spelling, read_table
 from ..files import InputError, PathLike, as_path, as_paths, counted, find_files, some
 from .formats import SLIDE_SUFFIXES
-from .qupath import OUR_MEASUREMENT, Drawn, class_name, object_type, qupath_objects
+from .qupath import OUR_MEASUREMENTS, Drawn, class_name, object_type, qupath_objects
 from .reading import Slide, SlideFile
 from .regions import Regions, Role, role_of
 
@@ -161,7 +161,7 @@ def _table(path: Path, slide: Slide) -> Iterator[Drawn]:
         names = SlideNames([slide.file])
         table = table[table.slide_id.isin([name for name in table.slide_id.unique() if names.slide_of(name)])]
     shapes = _table_shapes(table, path, slide)
-    ours = OUR_MEASUREMENT in table
+    ours = any(name in table for name in OUR_MEASUREMENTS)
     table = table.reindex(columns=["label", "object_type", "stated_area"], fill_value="").astype(str)
     areas_um2 = numbers(table, "stated_area", path).fillna(0)
     for label, stated, shape, area_um2 in zip(table.label, table.object_type, shapes, areas_um2, strict=True):
@@ -287,7 +287,8 @@ def _sorted_out(objects: list[Drawn], mpp: float, classes: Mapping[str, str] | N
     passed_over = Counter(_NEVER_MARKS[drawn.object_type] for drawn in objects if drawn.object_type in _NEVER_MARKS)
     parts = _parts_table([drawn for drawn in objects if drawn.object_type not in _NEVER_MARKS], mpp)
     if (parts.label == "").all():
-        parts["label"] = parts.name.where((parts.object_type == "annotation") & ~parts.name.str.endswith("?"), "")
+        asked_about = parts.name.str.startswith("review:") | parts.name.str.endswith("?")
+        parts["label"] = parts.name.where((parts.object_type == "annotation") & ~asked_about, "")
     table = _with_regions(parts, classes)
     detected = table.object_type == "detection"
     if (~detected & (table.label != "") & table.kind.isin(_MARK_KINDS)).any():

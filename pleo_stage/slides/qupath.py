@@ -16,7 +16,7 @@ import shapely
 from shapely import Geometry
 
 # %% auto #0
-__all__ = ['OUR_MEASUREMENT', 'MAX_NESTING', 'Drawn', 'object_type', 'class_name', 'qupath_objects']
+__all__ = ['OUR_MEASUREMENTS', 'MAX_NESTING', 'Drawn', 'object_type', 'class_name', 'qupath_objects']
 
 # %% ../../nbs/lib/slides/qupath.ipynb #76b3e546
 @dataclass
@@ -31,7 +31,7 @@ class Drawn:
 
 
 _OBJECT_TYPES = {"detection": "detection", "cell": "detection", "tile": "tile", "tmacore": "core", "root": "root"}
-OUR_MEASUREMENT = "area_um2"  # QuPath keeps it through an import and an export, and calls its own `Area µm^2`
+OUR_MEASUREMENTS = ("pleo_stage_id", "area_um2")  # QuPath keeps them through an import and an export
 
 
 def object_type(stated: str, ours: bool = False, missing: bool = False) -> str:
@@ -86,7 +86,8 @@ def _shape(geometry: dict[str, Any], depth: int = 0) -> Geometry:
 def _type_of(feature: dict[str, Any], in_our_file: bool) -> str:
     properties = feature.get("properties") or {}
     stated = properties.get("objectType") or properties.get("object_type") or feature.get("id")
-    ours = in_our_file or OUR_MEASUREMENT in str(properties.get("measurements"))
+    measurements = str(properties.get("measurements"))
+    ours = in_our_file or any(f"'{name}'" in measurements for name in OUR_MEASUREMENTS)
     return object_type(str(stated), ours, missing=str(properties.get("isMissing")).lower() in ("true", "1", "1.0"))
 
 
