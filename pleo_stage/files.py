@@ -219,6 +219,6 @@ def by_id(named: Iterable[tuple[str, Path]]) -> dict[str, Path]:
     "Files by id, refusing two with one id."
     seen: dict[str, tuple[str, Path]] = {}
     for name, path in named:
-        if (first := seen.setdefault(name.casefold(), (name, path))[1]) != path:
+        if (first := seen.setdefault(name.casefold().strip(), (name, path))[1]) != path:
             raise InputError(f"{first} and {path} have the same id, '{name}'. Rename one of them, or leave it out.")
     return dict(sorted(seen.values()))

@@ -73,9 +73,9 @@ def _attempt(task: Task, file: SlideFile) -> Row:
 
 
 def _tell(file: SlideFile, row: Row) -> None:
-    "Say why a slide gave no result. An error that we did not foresee may be in a method that the user is editing."
+    "Say why a slide gave no result, or what was assumed. An unforeseen error may be in a method that the user edits."
     details = row.pop("traceback", "")
-    if row["status"] != "ok":
+    if row["status"] != "ok" or row.get("reason"):
         log.warning(f"{file.slide_id}: {row['status']}: {row.get('reason', '')}")
     if details and "ipykernel" in sys.modules:
         log.warning(details)

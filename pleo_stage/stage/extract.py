@@ -119,6 +119,7 @@ def _extract_slide(extractor: Extractor, out: Path, method: str, device: str, fi
         return {"status": "empty", "n_patches": 0, "mpp": slide.mpp, "reason": tiling.why_empty()}
     features = _bag(extractor, slide, tiling, device)
     content = fingerprint(file.parts())
+    note = " ".join(slide.notes)  # such as a stain that could not be fitted
     write_features(
         out / f"{file.slide_id}.h5",
         features,
@@ -133,8 +134,9 @@ def _extract_slide(extractor: Extractor, out: Path, method: str, device: str, fi
         patch_mpp=settings.patch_mpp,
         level_read=slide.level_for(settings.patch_mpp)[0],
         origin_px=slide.origin_px,
+        note=note,
     )
-    return {"status": "ok", "n_patches": len(features), "mpp": slide.mpp}
+    return {"status": "ok", "n_patches": len(features), "mpp": slide.mpp, "reason": note}
 
 # %% ../../nbs/lib/stage/extract.ipynb #26d7b887
 def _finished(outputs: Outputs, method: str, file: SlideFile) -> Row | None:
