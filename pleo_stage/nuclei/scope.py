@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import shapely
 
-from .segmenters import NUCLEI_MPP
+from .segmenters import outline_mpp
 from ..slides.reading import Slide
 from ..slides.tiling import OVERVIEW_MPP, Kind, sort_pixels
 
@@ -36,13 +36,14 @@ class Scope:
         self.left_out = left_out
         around_px = _AROUND_UM / slide.mpp
         self.reach = shapely.buffer(shapely.simplify(regions, around_px / 10), around_px)
-        self.step = NUCLEI_MPP / slide.mpp
+        self.step = outline_mpp(slide) / slide.mpp
         self.small = np.prod(slide.size_px * slide.mpp / 1000) <= _WHOLE_UP_TO_MM2
         corners_px = np.array([slide.origin_px, slide.origin_px + slide.size_px])
         if regions is None:
             self.kinds, _ = sort_pixels(slide.overview(OVERVIEW_MPP))
         else:
-            corners_px = np.nan_to_num(self.reach.bounds).reshape(2, 2).round().clip(*corners_px)
+            corners_px = np.nan_to_num(self.reach.bounds).reshape(2, 2) // 2 * 2  # even: quicker to read
+            corners_px = corners_px.clip(slide.origin_px, slide.origin_px + slide.size_px)
         self.corner_px = corners_px[0]
         self.size_px = tuple(((corners_px[1] - corners_px[0]) / self.step).round().astype(int).clip(1).tolist())
         shapely.prepare([regions, self.reach, left_out])

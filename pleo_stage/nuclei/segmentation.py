@@ -34,6 +34,7 @@ from pleo_stage.nuclei.segmenters import (
     SegmenterSpec,
     find_segmenter,
     load_segmenter,
+    outline_mpp,
     shipped_digest,
 )
 from .stitch import Nucleus, Stitcher
@@ -64,7 +65,8 @@ class Found(NamedTuple):
 
 def _measured(
     nuclei: list[Nucleus],
-    level0: Callable[[np.ndarray], np.ndarray],  # from positions at 0.25 um/px
+    mpp: float,
+    level0: Callable[[np.ndarray], np.ndarray],  # from the nuclei's own pixels
     keeps: Callable[[np.ndarray], np.ndarray],  # which level-0 centres count
 ) -> Found:
     polygons = outlines([nucleus.blob for nucleus in nuclei])
@@ -73,7 +75,7 @@ def _measured(
     centres_px = level0(shapely.get_coordinates(shapely.centroid(polygons)))
     parts = [
         pd.DataFrame(centres_px, columns=["x", "y"]),
-        measure_shapes(polygons, NUCLEI_MPP),
+        measure_shapes(polygons, mpp),
         pd.DataFrame(stain, columns=STAIN),
     ]
     table = pd.concat(parts, axis=1)
@@ -104,9 +106,9 @@ _FIELD_MARGIN_UM = 16.0
 
 def _around(slide: Slide, box_px: np.ndarray) -> _Window:
     margin_px = _FIELD_MARGIN_UM / slide.mpp
-    corners_px = np.array([box_px[:2] - margin_px, box_px[:2] + box_px[2:] + margin_px]).round()
+    corners_px = np.array([box_px[:2] - margin_px, box_px[:2] + box_px[2:] + margin_px]) // 2 * 2
     start, stop = corners_px.clip(slide.origin_px, slide.origin_px + slide.size_px)
-    return _Window(start, ((stop - start) * slide.mpp / NUCLEI_MPP).round().astype(int).clip(1))
+    return _Window(start, ((stop - start) * slide.mpp / outline_mpp(slide)).round().astype(int).clip(1))
 
 
 def segment_fields(
@@ -128,7 +130,8 @@ def segment_fields(
         labels, notes = segmenter.read(slide, *window)
         found = _measured(
             [Nucleus(blob, notes[number]) for number, blob in numbered_blobs(labels).items()],
-            level0=lambda xy: window.corner_px + xy * NUCLEI_MPP / slide.mpp,
+            outline_mpp(slide),
+            level0=lambda xy: window.corner_px + xy * outline_mpp(slide) / slide.mpp,
             keeps=lambda xy_px: ((xy_px >= box[:2]) & (xy_px < box[:2] + box[2:])).all(1),
         )
         return then(found)
@@ -167,7 +170,7 @@ def _segmented(slide: Slide, windows: list[_Window], segmenter: Segmenter) -> It
 
 # %% ../../nbs/lib/nuclei/segmentation.ipynb #45551516
 def _write_row(folder: Path, row: int, nuclei: list[Nucleus], scope: Scope, restart_row: int) -> None:
-    write_part(folder, row, *_measured(nuclei, scope.level0, scope.keeps), restart_row)
+    write_part(folder, row, *_measured(nuclei, outline_mpp(scope.slide), scope.level0, scope.keeps), restart_row)
 
 
 def _in_its_patch(labels: np.ndarray, corners: np.ndarray, across: np.ndarray, down: np.ndarray) -> np.ndarray:
@@ -220,10 +223,10 @@ def segmenter_digest(settings: NucleiSettings) -> str:
     return digest(spec.digest, shipped_digest(), spec.patch_px, spec.stride_px, spec.merge_iou, code)
 
 
-def _outcome(patches: int, nuclei: int, regions: Regions) -> Row:
+def _outcome(slide: Slide, regions: Regions, patches: int, nuclei: int) -> Row:
     counts = {"n_patches": patches, "n_nuclei": nuclei}
     if nuclei:
-        return counts | {"status": "ok", "reason": ""}
+        return counts | {"status": "ok", "reason": " ".join(slide.notes)}
     if patches:
         reason = "the segmenter found no nuclei"
     elif regions.analysed is None and regions.left_out.is_empty:
@@ -249,7 +252,7 @@ def _slide_task(
         if "status" not in read_json(state):
             patches = segment_slide(slide, regions.analysed, folder, find_segmenter(settings), device, regions.left_out)
             nuclei = len(Nuclei(folder, slide.file).table)
-            write_json(state, {"key": key, "mpp": slide.mpp} | _outcome(patches, nuclei, regions))
+            write_json(state, {"key": key, "mpp": slide.mpp} | _outcome(slide, regions, patches, nuclei))
         return read_json(state)
 
 # %% ../../nbs/lib/nuclei/segmentation.ipynb #d2f0eb40

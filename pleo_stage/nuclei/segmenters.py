@@ -18,7 +18,7 @@ import numpy as np
 from ..files import InputError, as_path, content_digest, digest, shipped
 from ..nets.downloads import fetch
 from ..nets.int8 import int8_threads, load_int8
-from .instances import NET_MPP, in_whole_cells, instances
+from .instances import in_whole_cells, instances
 from .morphometry import STAIN, measure_stain
 from .mosaic import Mosaic
 from ..settings import NucleiSettings, suggest
@@ -27,7 +27,7 @@ from ..slides.reading import Slide
 
 # %% auto #0
 __all__ = ['NUCLEI_MPP', 'COARSEST_MPP', 'DESCRIPTOR_DIGEST', 'Network', 'SegmenterSpec', 'find_segmenter', 'Segmented',
-           'pooled_features', 'shipped_digest', 'halved', 'Segmenter', 'load_segmenter']
+           'pooled_features', 'shipped_digest', 'outline_mpp', 'halved', 'Segmenter', 'load_segmenter']
 
 # %% ../../nbs/lib/nuclei/segmenters.ipynb #ed3c7578
 NUCLEI_MPP = 0.25
@@ -141,6 +141,15 @@ def _device_name(device: str, needs_torch: bool) -> str:
     return str(pick_device(device))
 
 # %% ../../nbs/lib/nuclei/segmenters.ipynb #1a14c3f0
+_SAME_SCALE = 0.02
+
+
+def outline_mpp(slide: Slide) -> float:
+    "The scale at which the nuclei of `slide` are outlined."
+    near = [mpp for mpp in (slide.mpp, slide.mpp / 2) if abs(mpp / NUCLEI_MPP - 1) < _SAME_SCALE]
+    return near[0] if near else NUCLEI_MPP
+
+
 def halved(rgb: np.ndarray) -> np.ndarray:
     "An image at half its resolution. An odd last row or column is kept."
     height, width = rgb.shape[:2]
@@ -173,7 +182,7 @@ class Segmenter:
     def read(self, slide: Slide, corner_px: np.ndarray, size_px: np.ndarray) -> Segmented:
         "The nuclei of the patch at a level-0 corner, whose width and height at 0.25 um/px are `size_px`."
         width, height = size_px
-        half = slide.read(corner_px, (size_px // 2).clip(1), NET_MPP)
+        half = slide.read(corner_px, (size_px // 2).clip(1), 2 * outline_mpp(slide), quick=True)
         half = cv2.copyMakeBorder(half, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
         return self._cut_to((height, width), self.of_half(half))
 
@@ -244,7 +253,7 @@ class _CellposeSam(Segmenter):
         return _with_notes(half, labels, features)
 
     def read(self, slide: Slide, corner_px: np.ndarray, size_px: np.ndarray) -> Segmented:
-        return self(slide.read(corner_px, size_px, NUCLEI_MPP))
+        return self(slide.read(corner_px, size_px, outline_mpp(slide)))
 
 
 def load_segmenter(
