@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 from helpers import cli, read_text_table
 
-from pleo_stage.clinical.cohorts import pair_slides, read_cohort
+import pleo_stage
+from pleo_stage.clinical.cohorts import pair_slides, read_cohort, read_grades
 from pleo_stage.clinical.staging import parse_stage, stage_from_tnm
 from pleo_stage.core.tables import read_table
 from pleo_stage.files import InputError
@@ -107,7 +108,9 @@ def test_nightingale_labels_come_from_pathological_rows(tmp_path):
     cohort = read_cohort(tmp_path)
     assert cohort.patients.excluded.tolist() == ["", "clinical stage only", "rows disagree on stage"]
     assert cohort.patients.stage["p1"] == "II" and cohort.flowchart().excluded.iloc[-1] == "not applied"
-    assert (pair_slides(["s1", "s2", "s3", "s4"], cohort).unused == "").tolist() == [True, False, False, False]
+    paired = pair_slides(["s1", "s2", "s3", "s4"], cohort)
+    assert paired.patient_id.tolist() == ["p1", "p1", "p2", "p3"]
+    assert paired.unused.tolist() == ["", "its biopsy is excluded", "clinical stage only", "rows disagree on stage"]
 
 
 def test_tcga_tables_agree_with_each_other(data):
@@ -149,3 +152,136 @@ def test_bracs_patient_67_ends_in_one_set(data):
     assert (
         set(split[table.patient_id == "67"]) == {"validation"} and split.groupby(table.patient_id).nunique().max() == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("cells", "outcome"),
+    [
+        ("IIB,pT2m,pN1a,", "II"),
+        (",mpT2,pN0(i+)(sn),cM0", "II"),
+        (",pT1c(m),pN1mi sn,MX", "I"),
+        (",pT1 mic,pNO,", "I"),
+        (",TX,pN3a (12/20),", "III"),
+        ("IIIA,pT3,pNX,", "III"),
+        ("IIA,pT2,not done,", "II"),
+        ("IIB,ypT2,ypN1,", "staged after therapy"),
+        ("IA,ypTX,,", "staged after therapy"),
+        (",(y)pT1,pN0,", "staged after therapy"),
+        (",(m)ypT3,pN1,", "staged after therapy"),
+        (",yp1b,0,", "staged after therapy"),
+        (",c3,c1,", "clinical stage only"),
+        ("IIA,cT2,cN0,", "clinical stage only"),
+        (",rpT1c,pN0,", "staged at a recurrence"),
+        ("IIIA,T3,N1,pM1", "stage contradicts TNM"),
+        ("IA,pT3,pN2,", "stage contradicts TNM"),
+        ("IA,pT2,pNX,", "stage contradicts TNM"),
+        ("IA,pTis,pN0,", "stage contradicts TNM"),
+        (",T1,N0,M1 (OSS)", "stage IV"),
+        ("STAGE IS,T1,N0,", "not a stage of breast cancer"),
+        ("Stage I/II NOS,,,", "not a stage of breast cancer"),
+        (",Ta,N0,", "not a stage of breast cancer"),
+        ("Stage 0is,,,", "stage 0"),
+        ("pT1cN0M0,,,", "I"),
+        ("pT1 cN0,,,", "clinical stage only"),
+    ],
+)
+def test_tnm_has_one_reading(tmp_path, cells, outcome):
+    patient = cohort_of(tmp_path, f"patient_id,stage,pT,pN,pM\na,{cells}\nb,I,,,\n").patients.loc["a"]
+    assert (patient.excluded or patient.stage) == outcome
+
+
+def test_a_stage_that_is_kept_against_its_tnm_or_unchecked_is_named(tmp_path):
+    cohort = cohort_of(tmp_path, "patient_id,stage,pT,pN\nTCGA-AB-0001,IIA,T1c,N1mi\nTCGA-AB-0002,I,T1,17\n")
+    assert len(cohort.included) == 2
+    assert "cannot all be read on 1 line (3)" in cohort.notes[0]
+    assert "TCGA-AB-0001 (stage II with T1c N1mi)" in cohort.notes[1]
+
+
+def test_metastasis_as_yes_or_no(tmp_path):
+    header = "Slide number,T,N,Distant metastasis yes/no\n"
+    assert cohort_of(tmp_path, header + "1,2,0,No\n2,2,0,y\n").patients.excluded.tolist() == ["", "stage IV"]
+    with pytest.raises(InputError, match="line 2: metastasis 'liver' is neither yes nor no"):
+        cohort_of(tmp_path, header + "1,2,0,liver\n")
+
+
+def test_excluded_is_yes_no_or_a_reason(tmp_path):
+    cells = ["n", "No", "FALSE", "0", "0.0", "-", "n/a", "none", "y", "1", "TRUE", "no consent"]
+    cohort = cohort_of(tmp_path, "patient_id,stage,Excluded\n" + "\n".join(f"{i},I,{c}" for i, c in enumerate(cells)))
+    assert cohort.patients.excluded.tolist() == [""] * 8 + ["excluded in the table"] * 3 + ["no consent"]
+
+
+def test_one_row_that_excludes_a_patient_is_enough(tmp_path):
+    cohort = cohort_of(tmp_path, "patient_id,stage,excluded\na,I,N\na,I,Y\nb,I,N\nb,I,\n")
+    assert cohort.patients.excluded.tolist() == ["excluded in the table", ""]
+
+
+def test_each_row_takes_its_stage_from_the_column_that_has_one(tmp_path):
+    text = "Patient ID,Stage,Tumor Stage,Pathologic stage\na,NA,Stage IIA,\nb,III,NA,\nc,I,Stage IA,\nd,I,II,\n"
+    cohort = cohort_of(tmp_path, text)
+    assert cohort.included.stage.to_dict() == {"a": "II", "b": "III", "c": "I"}
+    assert cohort.patients.excluded["d"] == "stage columns disagree"
+    assert cohort_of(tmp_path, text, columns={"stage": "Tumor Stage"}).patients.stage["d"] == "II"
+
+
+def test_a_tumour_stage_may_be_the_t_category(tmp_path):
+    assert cohort_of(tmp_path, "case,Tumor stage,N stage\na,T3,N1\n").patients.stage["a"] == "III"
+    assert cohort_of(tmp_path, "case,stage,Tumor stage\na,IIIA,T3\n").patients.stage["a"] == "III"
+
+
+def test_cbioportals_download_has_long_headings(tmp_path):
+    stage = "Neoplasm Disease Stage American Joint Committee on Cancer Code"
+    text = (
+        f"Study ID\tPatient ID\t{stage}\tSex\nbrca\tTCGA-AB-0001\tSTAGE IIIA\tFemale\nbrca\tTCGA-AB-0002\tSTAGE I\tMale"
+    )
+    assert cohort_of(tmp_path, text).included.stage.to_dict() == {"TCGA-AB-0001": "III"}
+
+
+def test_a_table_that_yields_nobody_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"yields no patient.*stage unknown \(2\).*--column"):
+        cohort_of(tmp_path, "patient_id,stage\na,\nb,NA\n")
+
+
+@pytest.mark.parametrize("gender", ["", "\tdemographic.gender"])
+def test_gdcs_sex_at_birth_excludes_men(tmp_path, gender):
+    header = f"cases.submitter_id\tdiagnoses.ajcc_pathologic_stage\tdemographic.sex_at_birth{gender}\n"
+    cohort = cohort_of(tmp_path, header + "TCGA-AB-0001\tStage I\tfemale\nTCGA-AB-0002\tStage I\tmale\n")
+    assert cohort.patients.excluded.tolist() == ["", "not female"]
+
+
+def test_a_malformed_barcode_is_named_and_the_tcga_rules_stay(tmp_path):
+    cohort = cohort_of(tmp_path, "patient_id,stage,sex\nTCGA-AB-0001,I,male\nTCGA-AB-0002,I,F\nTCGA-AB-03,I,F\n")
+    assert cohort.patients.excluded.tolist() == ["not female", "", ""]
+    assert cohort.patients.site.tolist() == ["AB", "AB", ""]
+    assert "TCGA-AB-03" in cohort.notes[0]
+
+
+@pytest.mark.parametrize("numbers", [("2019-0042", "2019-0043"), ("19/42", "19/43"), ("2019.42", "2019.43")])
+def test_accession_numbers_are_not_read_as_semmelweis_slide_numbers(tmp_path, numbers):
+    with pytest.raises(InputError, match="does not tell its patient"):
+        cohort_of(tmp_path, "Slide number,stage\n" + "".join(f"{number},I\n" for number in numbers))
+
+
+def test_a_missing_header_points_to_the_column_option(tmp_path):
+    with pytest.raises(InputError, match="--column stage=HEADING"):
+        cohort_of(tmp_path, "Nummer,UICC\n1,II\n")
+
+
+def test_columns_apply_to_grades_and_to_the_clinical_table_alike(tmp_path):
+    columns = {"patient_id": "Nr", "stage": "UICC", "grade": "Kerngrad"}
+    (tmp_path / "grades.csv").write_text("Nr,Kerngrad\n1,G2\n2,3.0\n3,GX\n")
+    assert read_grades(tmp_path / "grades.csv", columns).included.grade.to_dict() == {"1": 2, "2": 3}
+    assert cohort_of(tmp_path, "Nr,UICC\n1,IIA\n", columns=columns).patients.stage["1"] == "II"
+    assert read_grades(tmp_path / "t.csv", {"patient_id": "Nr"}, required=False).included.grade.isna().tolist() == [
+        True
+    ]
+    (tmp_path / "grades.csv").write_text("Nr,Kerngrad\n1,4\n")
+    with pytest.raises(InputError, match="patient 1: '4' is not a grade"):
+        read_grades(tmp_path / "grades.csv", columns)
+
+
+def test_a_cohort_takes_a_string_and_shows_itself(tmp_path):
+    (tmp_path / "t.csv").write_text(CLEAN + "<b>x</b>,50,I\n")
+    cohort = pleo_stage.read_cohort(str(tmp_path / "t.csv"))
+    assert repr(cohort) == "t.csv: 5 patients, 4 included"
+    assert "&lt;b&gt;x" in cohort._repr_html_() and "<b>x" not in cohort._repr_html_()
+    assert any("stage IV" in text.get_text() for text in cohort.plot().axes[0].texts)

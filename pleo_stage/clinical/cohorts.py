@@ -17,7 +17,7 @@ import pandas as pd
 from .exclusions import Rule, first_reason, nightingale_treated, stage_rules, tcga_rules
 from .rows import BARCODE, COLUMNS, CONFLICT, Rows, one_row_each, read_rows, slide_key
 from .staging import STAGES, parse_stage
-from ..core.tables import is_missing, one_spelling, parse_column, plain, quoted, read_table
+from ..core.tables import NoHeaderError, is_missing, one_spelling, parse_column, plain, quoted, read_table
 from ..files import InputError, PathLike, as_path, counted, some
 from ..settings import suggest
 
@@ -234,12 +234,18 @@ def _parse_grade(text: str) -> float:
     return float(match[1] or len(match[2]))
 
 
-def read_grades(path: PathLike, columns: Mapping[str, str] | None = None) -> Cohort:
-    "A table of pathologists' grades. Its patients have a `grade` of 1.0, 2.0 or 3.0, or NaN and a reason."
-    cohort = read_second_table(path, columns, "grade")
+def read_grades(path: PathLike, columns: Mapping[str, str] | None = None, required: bool = True) -> Cohort:
+    """A table of pathologists' grades. Its patients have a `grade` of 1.0, 2.0 or 3.0, or NaN. If grades are `required`,
+    those without one are excluded; if not, the table need have no such column."""
+    try:
+        cohort = read_second_table(path, columns, "grade")
+    except NoHeaderError:
+        if required or "grade" in (columns or {}):
+            raise
+        cohort = read_second_table(path, columns)
     grades = parse_column(cohort.patients, ["grade"], _parse_grade, cohort.path).astype(float)
-    cohort = cohort.excluding([Rule("grade unknown", grades.isna())])
-    return with_patients(replace(cohort, patients=cohort.patients.assign(grade=grades)))
+    cohort = replace(cohort, patients=cohort.patients.assign(grade=grades))
+    return with_patients(cohort.excluding([Rule("grade unknown", grades.isna())])) if required else cohort
 
 # %% ../../nbs/lib/clinical/cohorts.ipynb #b7ff4a50
 def _longest_start(name: str, ids: Mapping[str, str]) -> str | None:
