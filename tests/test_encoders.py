@@ -1,4 +1,9 @@
+import argparse
+import logging
+import os
 import pickle
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -11,9 +16,10 @@ import transformers
 from helpers import tissue
 
 from pleo_stage.files import InputError
-from pleo_stage.nets.encoder_lookup import find_encoder
-from pleo_stage.nets.encoder_table import ENCODERS
+from pleo_stage.nets import devices
+from pleo_stage.nets.encoder_lookup import ENCODERS, find_encoder
 from pleo_stage.nets.encoders import Encoder, save_encoder
+from pleo_stage.nets.weights import read_tensors
 from pleo_stage.settings import FinetuneSettings
 from pleo_stage.stage.bracs_ft import PatchClassifier
 
@@ -116,6 +122,83 @@ def test_a_gated_model_says_how_to_get_it(monkeypatch):
         find_encoder("uni")
     with pytest.raises(InputError, match="Did you mean 'phikon-v2'"):
         find_encoder("phikon2")
+    with pytest.raises(InputError, match="config.json and model.safetensors .* phikon-v2=/path/to/folder.* resnet18"):
+        find_encoder("phikon-v2")
+
+
+def tiny_transformer(folder, seed, **options):
+    torch.manual_seed(seed)
+    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    transformers.Dinov2Model(config).save_pretrained(folder, **options)
+    return folder
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": "10KB"}])
+def test_an_encoder_given_by_its_config_is_known_by_its_weights(tmp_path, options):
+    first, second = (tiny_transformer(tmp_path / str(seed), seed, **options) for seed in range(2))
+    digests = [
+        find_encoder(f"phikon-v2={path}").digest for path in (first, first / "config.json", second / "config.json")
+    ]
+    assert digests[0] == digests[1] != digests[2]
+    assert Encoder(find_encoder(str(first / "config.json"))).encode(PATCHES).shape == (2, 8)
+
+
+def test_weights_that_transformers_would_pass_over_are_refused(tmp_path):
+    (tiny_transformer(tmp_path, 0) / "mine.safetensors").write_bytes(b"other weights")
+    with pytest.raises(InputError, match="would load .*model.safetensors, and not"):
+        find_encoder(f"phikon-v2={tmp_path / 'mine.safetensors'}")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("slide.pt", np.ones((3, 4), "f4"), r"pickled NumPy array, as TRIDENT's.*\.h5"),
+        ("c.ckpt", {"hparams": argparse.Namespace(), "state_dict": {}}, "argparse.Namespace.*pytorchnative_tenpercent"),
+    ],
+)
+def test_other_tools_pickles_are_not_called_damaged(tmp_path, name, content, message, zipped):
+    torch.save(content, tmp_path / name, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(InputError, match=message) as raised:
+        read_tensors(tmp_path / name)
+    assert "is damaged" not in str(raised.value)
+
+
+@pytest.mark.parametrize("fault", ["The NVIDIA driver on your system is too old", "no kernel image is available"])
+def test_an_unusable_gpu_falls_back_to_the_cpu_with_the_reason(monkeypatch, caplog, fault):
+    def fail(*args, **kwargs):
+        raise RuntimeError(f"{fault}\nand more advice")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch, "ones", fail)
+    monkeypatch.setattr(logging.getLogger("pleo_stage"), "propagate", True)
+    assert devices.pick_device("auto").type == devices.pick_device("auto").type == "cpu"
+    assert caplog.text.count(f"Using the CPU, since cuda:0 cannot be used ({fault})") == 1
+    with pytest.raises(InputError, match=f"'cuda' cannot be used .{fault}"):
+        devices.pick_device("cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_an_encoder_runs_where_a_gpu_is_counted_and_cannot_start(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert Encoder(find_encoder("resnet18")).frozen("auto").encode(PATCHES).shape == (2, 512)
+
+
+@pytest.mark.parametrize(
+    ("limit", "has_it"), [("", True), ("AVX2", False), ("avx512_core", False), ("AVX512_CORE_BF16", True)]
+)
+def test_precision_follows_onednns_limit(monkeypatch, limit, has_it):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    assert devices.fast_dtype(torch.device("cpu")) == (torch.bfloat16 if has_it else torch.float32)
+
+
+def test_precision_follows_atens_limit():
+    code = "from pleo_stage.nets.devices import cpu_has_bfloat16; print(cpu_has_bfloat16())"
+    limited = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=limited, text=True).strip() == "False"
 
 
 def test_a_pickle_is_never_run(tmp_path):

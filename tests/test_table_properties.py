@@ -73,12 +73,14 @@ def test_suffixes_and_case_never_change_a_stage_and_prefixes_always_do(t, n, pre
 
 
 HEADINGS = [
-    "patient_id", "slide_id", "Slide number", "stage", "Tumor Stage", "pT", "pN", "pM", "TNM", "excluded", "age", "sex",
-    "prior_dx", "Distant metastasis yes/no", "diagnoses.diagnosis_is_primary_disease", "site", "x", "X", "time", "grade", "",
+    "patient_id", "slide_id", "Slide number", "stage", "Tumor Stage", "pT", "pN", "pM", "TNM", "excluded", "age",
+    "sex", "prior_dx", "Distant metastasis yes/no", "diagnoses.diagnosis_is_primary_disease", "site", "x", "X",
+    "time", "grade", "",
 ]  # fmt: skip
 USUAL = [
-    "", "NA", "I", "IIB", "3", "0", "1", "2", "T2", "ypN1", "M1", "T1 N0", "yes", "N", "Dead", "1,5", "1,234", "-3", "1e99",
-    "TCGA-AB-0001", "tcga-ab-0002-01", "10.1, 10.2", "=1", "a", "A", "(rows differ)", "(dropped)", "*", "#comment that is long",
+    "", "NA", "I", "IIB", "3", "0", "1", "2", "T2", "ypN1", "M1", "T1 N0", "yes", "N", "Dead", "1,5", "1,234", "-3",
+    "1e99", "TCGA-AB-0001", "tcga-ab-0002-01", "10.1, 10.2", "=1", "a", "A", "(rows differ)", "(dropped)", "*",
+    "#comment that is long",
 ]  # fmt: skip
 cells = st.sampled_from(USUAL) | st.sampled_from(USUAL[:8]) | tnm_like | st.text(max_size=5)
 

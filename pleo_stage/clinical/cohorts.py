@@ -235,8 +235,8 @@ def _parse_grade(text: str) -> float:
 
 
 def read_grades(path: PathLike, columns: Mapping[str, str] | None = None, required: bool = True) -> Cohort:
-    """A table of pathologists' grades. Its patients have a `grade` of 1.0, 2.0 or 3.0, or NaN. If grades are `required`,
-    those without one are excluded; if not, the table need have no such column."""
+    """A table of pathologists' grades. Its patients have a `grade` of 1.0, 2.0 or 3.0, or NaN. If grades are
+    `required`, those without one are excluded; if not, the table need have no such column."""
     try:
         cohort = read_second_table(path, columns, "grade")
     except NoHeaderError:

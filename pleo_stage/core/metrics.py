@@ -13,9 +13,9 @@ import pandas as pd
 
 # %% auto #0
 __all__ = ['METRICS', 'BY_CLASS', 'Estimate', 'estimate', 'resamples_used', 'stratified_counts', 'resampled_counts',
-           'percentile_table', 'running_sums', 'Ranking', 'ranked_counts', 'roc_band', 'Scorer', 'class_metrics',
-           'all_metrics', 'share_interval', 'patients_behind', 'exact_at_the_ends', 'bootstrap', 'across_folds',
-           'paired_bootstrap', 'paired_permutation']
+           'percentile_table', 'running_sums', 'Ranking', 'roc_band', 'Scorer', 'all_metrics', 'share_interval',
+           'patients_behind', 'exact_at_the_ends', 'bootstrap', 'across_folds', 'paired_bootstrap',
+           'paired_permutation']
 
 # %% ../../nbs/lib/core/metrics.ipynb #b450544f
 METRICS = ("roc_auc", "pr_auc", "accuracy", "f1", "precision", "recall")
@@ -137,11 +137,6 @@ class Ranking:
         return np.take_along_axis(found, np.transpose(rows), axis=0) / found[-1]
 
 
-def ranked_counts(is_class: np.ndarray, scores: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
-    "`Ranking.counted`, for one set of counts."
-    return Ranking(is_class, scores).counted(counts)
-
-
 def roc_band(
     is_class: np.ndarray, scores: np.ndarray, grid: np.ndarray, seed: int = 0, resamples: int = 400
 ) -> np.ndarray:
@@ -237,11 +232,6 @@ def _too_low(names: Sequence[str]) -> str:
     return "under_staged" if tuple(names) in ((), ("I", "II", "III")) else "called_too_low"
 
 # %% ../../nbs/lib/core/metrics.ipynb #4dfb201c
-def class_metrics(truth: np.ndarray, p: np.ndarray, called: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
-    "`Scorer.class_metrics`, for one set of counts."
-    return Scorer(truth, p, called).class_metrics(counts)
-
-
 def all_metrics(
     truth: np.ndarray,
     p: np.ndarray,

@@ -13,6 +13,11 @@ import numpy as np
 __all__ = ['standardised', 'project']
 
 # %% ../../nbs/lib/core/projection.ipynb #fad0dcf6
+_FEWEST_POINTS = 5
+_PERPLEXITY = 30
+_UMAP_NEIGHBOURS = 15
+
+
 def standardised(x: np.ndarray) -> np.ndarray:
     "Each column with mean 0 and, unless it is constant, variance 1."
     return (x - x.mean(0)) / np.where(x.std(0) > 0, x.std(0), 1)
@@ -20,16 +25,17 @@ def standardised(x: np.ndarray) -> np.ndarray:
 
 def project(x: np.ndarray, method: str, seed: int = 0) -> np.ndarray:
     "The rows of `x` in two dimensions, by `t-SNE` or `UMAP`."
-    if len(x) < 5:
+    if len(x) < _FEWEST_POINTS:
         left, sizes, _ = np.linalg.svd(x - x.mean(0), full_matrices=False)
         return np.pad(left * sizes, ((0, 0), (0, 1)))[:, :2]
     with warnings.catch_warnings(action="ignore"):
         if method == "t-SNE":
             from sklearn.manifold import TSNE
 
-            return TSNE(perplexity=min(30, (len(x) - 1) / 3), random_state=seed).fit_transform(x)
+            return TSNE(perplexity=min(_PERPLEXITY, (len(x) - 1) / 3), random_state=seed).fit_transform(x)
         from sklearn.neighbors import NearestNeighbors
         from umap import UMAP
 
-        distances, neighbours = NearestNeighbors(n_neighbors=(count := min(15, len(x) - 1))).fit(x).kneighbors(x)
+        count = min(_UMAP_NEIGHBOURS, len(x) - 1)
+        distances, neighbours = NearestNeighbors(n_neighbors=count).fit(x).kneighbors(x)
         return UMAP(count, precomputed_knn=(neighbours, distances.astype("f4")), random_state=seed).fit_transform(x)

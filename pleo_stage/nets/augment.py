@@ -18,11 +18,18 @@ def augment(images: torch.Tensor, zoom: float = 1.0, tint: float = 0.0, light: f
     def uniform(reach: float, *shape: int) -> torch.Tensor:
         return ((2 * torch.rand(len(images), *shape) - 1) * reach).to(images.device)
 
-    angle, mirror, shrink = uniform(torch.pi), uniform(1).sign(), zoom ** -uniform(1).abs()
-    cos, sin, zero = angle.cos() * shrink, angle.sin() * shrink, torch.zeros_like(angle)
+    angle = uniform(torch.pi)
+    mirror = uniform(1).sign()
+    shrink = zoom ** -uniform(1).abs()
+    cos = angle.cos() * shrink
+    sin = angle.sin() * shrink
+    zero = torch.zeros_like(angle)
     affine = torch.stack([cos * mirror, -sin, zero, sin * mirror, cos, zero], 1).view(-1, 2, 3)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)
     moved = F.grid_sample(images.float(), grid, padding_mode="reflection", align_corners=False)
-    rgb, mean = moved[:, :3], moved[:, :3].mean((1, 2, 3), keepdim=True)
-    rgb = (mean + (rgb - mean) * (1 + uniform(light, 1, 1, 1))) * (1 + uniform(light, 1, 1, 1) + uniform(tint, 3, 1, 1))
+
+    mean = moved[:, :3].mean((1, 2, 3), keepdim=True)
+    contrast = 1 + uniform(light, 1, 1, 1)
+    gain = 1 + uniform(light, 1, 1, 1) + uniform(tint, 3, 1, 1)
+    rgb = (mean + (moved[:, :3] - mean) * contrast) * gain
     return torch.cat([rgb.clamp(0, 255), moved[:, 3:]], 1).contiguous(memory_format=torch.channels_last)

@@ -5,10 +5,14 @@
 # %% ../../nbs/lib/nets/devices.ipynb #cd5c68a2
 from __future__ import annotations
 
+import logging
 import math
+import os
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -16,27 +20,85 @@ import torch
 
 from ..files import InputError
 
+log = logging.getLogger(__name__)
+
 # %% auto #0
-__all__ = ['Result', 'pick_device', 'fast_dtype', 'autocast', 'halving', 'in_batches', 'Learner']
+__all__ = ['log', 'Result', 'why_unusable', 'pick_device', 'cpu_has_bfloat16', 'fast_dtype', 'autocast', 'halving', 'in_batches',
+           'Learner']
 
 # %% ../../nbs/lib/nets/devices.ipynb #c1ce74d1
+def why_unusable(name: str) -> str:
+    "What goes wrong when the device called `name` is used, or an empty string if it works."
+    if name == "cpu":
+        return ""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they repeat the error at length
+            ones = torch.ones(1, 1, 3, 3, device=name)
+            torch.nn.functional.conv2d(ones, ones).item()
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return ""
+
+# %% ../../nbs/lib/nets/devices.ipynb #e1c65cbe
+@cache
+def _say_once(message: str) -> None:
+    log.warning(message)
+
+
 def pick_device(name: str = "auto") -> torch.device:
     "The device called `name`: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`."
-    present = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
-    if chosen not in present:
-        raise InputError(f"Device '{name}' is not available here. Use auto or one of: {', '.join(present)}.")
     torch.backends.cudnn.deterministic = True  # so that a seed gives the same convolutions twice
+    if name == "cpu":
+        return torch.device("cpu")
+    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        gpus.append("mps")
+    if name == "auto":
+        return _first_usable(gpus)
+    chosen = "cuda:0" if name == "cuda" else name
+    if chosen not in gpus:
+        raise InputError(f"Device '{name}' is not available here. Use auto or one of: {', '.join([*gpus, 'cpu'])}.")
+    if fault := why_unusable(chosen):
+        raise InputError(f"Device '{name}' cannot be used ({fault}). {_REMEDY}, or use the device cpu.")
+    return torch.device(chosen)
+
+
+_REMEDY = "Update its driver, or install a build of PyTorch that supports it"
+
+
+def _first_usable(gpus: list[str]) -> torch.device:
+    faults = []
+    chosen = "cpu"
+    for gpu in gpus:
+        if not (fault := why_unusable(gpu)):
+            chosen = gpu
+            break
+        faults.append((gpu, fault))
+    for gpu, fault in faults:
+        _say_once(f"Using {'the CPU' if chosen == 'cpu' else chosen}, since {gpu} cannot be used ({fault}). {_REMEDY}.")
     return torch.device(chosen)
 
 # %% ../../nbs/lib/nets/devices.ipynb #742a41ca
+_FIRST_WITH_BFLOAT16 = 8  # CUDA's compute capability
+_FIRST_WITH_FLOAT16 = 7
+_LIMITS_WITH_BFLOAT16 = ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10")
+
+
+def cpu_has_bfloat16() -> bool:
+    "Whether the processor has bfloat16, and neither ONEDNN_MAX_CPU_ISA nor ATEN_CPU_CAPABILITY holds it back."
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
+    is_allowed = any(word in limit.upper() for word in _LIMITS_WITH_BFLOAT16)
+    return is_allowed and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+
+
 def fast_dtype(device: torch.device, frozen: bool = False) -> torch.dtype:
     "The quickest type that `device` has natively."
     if device.type == "cuda":
-        major, _ = torch.cuda.get_device_capability(device)
-        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 and frozen else torch.float32
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
+        capability, _ = torch.cuda.get_device_capability(device)
+        if capability >= _FIRST_WITH_BFLOAT16:
+            return torch.bfloat16
+        return torch.float16 if capability >= _FIRST_WITH_FLOAT16 and frozen else torch.float32
+    return torch.bfloat16 if device.type == "cpu" and cpu_has_bfloat16() else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None = None) -> AbstractContextManager:
@@ -80,9 +142,11 @@ class Learner:
 
         def attempt(size: int) -> float:
             self.optimiser.zero_grad()
-            self.parts, total = math.ceil(len(rows) / size), 0.0
+            self.parts = math.ceil(len(rows) / size)
+            total = 0.0
             for part in np.array_split(rows, self.parts):
-                (loss := loss_of(part) * (len(part) / len(rows))).backward()
+                loss = loss_of(part) * (len(part) / len(rows))
+                loss.backward()
                 total += loss.item()
             self.optimiser.step()
             return total

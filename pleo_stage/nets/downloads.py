@@ -13,24 +13,29 @@ from ..files import InputError
 __all__ = ['fetch']
 
 # %% ../../nbs/lib/nets/downloads.ipynb #11a10fb2
-def fetch(source: str, file: str, name: str, gated: bool = False) -> Path:
-    "The local copy of `file` from a Hugging Face repository or a URL."
+def _download(source: str, file: str) -> Path:
+    if source.startswith("https://"):
+        import torch
+
+        path = Path(torch.hub.get_dir(), "checkpoints", file)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(source + file, str(path))
+        return path
     import huggingface_hub as hub
 
-    try:
-        if source.startswith("https://"):
-            import torch
+    cached = hub.try_to_load_from_cache(source, file)
+    return Path(cached if isinstance(cached, str) else hub.hf_hub_download(source, file))
 
-            if not (path := Path(torch.hub.get_dir(), "checkpoints", file)).exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                torch.hub.download_url_to_file(source + file, str(path))
-            return path
-        found = hub.try_to_load_from_cache(source, file)
-        return Path(found if isinstance(found, str) else hub.hf_hub_download(source, file))
+
+def fetch(source: str, file: str, name: str, gated: bool = False, otherwise: str = "") -> Path:
+    "The local copy of `file` from a Hugging Face repository or a URL. `otherwise` is what to do if that fails."
+    try:
+        return _download(source, file)
     except Exception as error:
         place = source + file if source.startswith("https://") else f"https://huggingface.co/{source}"
         first = f"Ask for access at {place} and run `hf auth login`" if gated else f"Check that {place} can be reached"
+        otherwise = otherwise or f"download them elsewhere and give the model as {name}=/path/to/{file}."
         raise InputError(
-            f"The weights of '{name}' could not be downloaded ({type(error).__name__}). {first}; "
-            f"or download them elsewhere and give the model as {name}=/path/to/{file}."
+            f"The weights of '{name}' could not be downloaded ({type(error).__name__}). {first}; or {otherwise}"
         ) from None

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..files import InputError, some
-from .encoder_table import ENCODERS, EncoderSpec
+from .encoder_lookup import ENCODERS, EncoderSpec
 from .weights import load_strictly, read_tensors
 
 # %% auto #0
@@ -51,7 +51,8 @@ def _fill(network: nn.Module, weights: dict[str, torch.Tensor], path: Path) -> n
 # %% ../../nbs/lib/nets/encoder_loading.ipynb #099c6f43
 def row_that_fits(path: Path) -> EncoderSpec:
     "The first row of the table whose architecture takes the checkpoint at `path`."
-    weights, saved = _backbone_weights(path), read_tensors(path)
+    weights = _backbone_weights(path)
+    saved = read_tensors(path)
     is_ciga = isinstance(saved, dict) and any(".resnet." in key for key in saved.get("state_dict", saved))
     for spec in [ENCODERS["ciga-resnet18"]] if is_ciga else ENCODERS.values():
         if spec.architecture != "transformers":

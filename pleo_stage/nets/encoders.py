@@ -5,6 +5,7 @@
 # %% ../../nbs/lib/nets/encoders.ipynb #fa6fd159
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..files import write_json
 from .devices import autocast, fast_dtype, in_batches, pick_device
 from .encoder_loading import load_network
-from .encoder_table import EncoderSpec, encoder_card
+from .encoder_lookup import EncoderSpec, finetuned_patients, write_encoder_card  # noqa: F401
 from .quick_networks import fit_for_bfloat16, fold_batch_norms, freeze_linear_layers
 from .weights import save_weights
 
@@ -32,7 +32,8 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
-        self.spec, self.dtype = spec, torch.float32
+        self.spec = spec
+        self.dtype = torch.float32
         self.network = load_network(spec)
         for name, values in zip(("mean", "std"), spec.statistics, strict=True):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
@@ -61,7 +62,8 @@ class Encoder(nn.Module):
     @torch.inference_mode()
     def encode(self, patches: np.ndarray) -> np.ndarray:
         "The features (N, D) of 8-bit patches (N, H, W, 3): in float32, until the encoder is `frozen`."
-        device, inputs = self.mean.device, torch.from_numpy(np.ascontiguousarray(patches)).permute(0, 3, 1, 2)
+        device = self.mean.device
+        inputs = torch.from_numpy(np.ascontiguousarray(patches)).permute(0, 3, 1, 2)
         with autocast(device, self.dtype):
             return in_batches(lambda x: self(x.to(device)).float().cpu(), inputs, batch_size(device)).numpy()
 
@@ -71,11 +73,11 @@ def batch_size(device: torch.device) -> int:
     return 8 if device.type == "cpu" else 128
 
 # %% ../../nbs/lib/nets/encoders.ipynb #bbfc27e8
-def save_encoder(encoder: Encoder, folder: Path, name: str) -> None:
+def save_encoder(encoder: Encoder, folder: Path, name: str, learnt_from: Iterable[str] = ()) -> None:
     "Write `encoder` so that `find_encoder(folder)` gives it back."
     network: Any = encoder.network
     if encoder.spec.architecture == "transformers":
         network.to(memory_format=torch.contiguous_format).save_pretrained(folder)
     else:
         save_weights(network.state_dict(), folder / "model.safetensors")
-    write_json(folder / "encoder.json", encoder_card(replace(encoder.spec, name=name)))
+    write_encoder_card(replace(encoder.spec, name=name), folder, learnt_from)

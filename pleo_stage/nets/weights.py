@@ -5,6 +5,8 @@
 # %% ../../nbs/lib/nets/weights.ipynb #94506ac6
 from __future__ import annotations
 
+import pickle
+import re
 from pathlib import Path
 
 import safetensors.torch
@@ -16,6 +18,29 @@ from ..files import InputError, atomic, some
 __all__ = ['read_tensors', 'load_strictly', 'save_weights']
 
 # %% ../../nbs/lib/nets/weights.ipynb #617088c9
+_PICKLE_START = b"\x80"
+
+
+def _what_is_wrong(path: Path, error: Exception) -> str:
+    named = re.search(r"GLOBAL ([\w.]+)", str(error))  # the first object that PyTorch would not make
+    if named and named[1].startswith("numpy") and "reconstruct" in named[1] and path.suffix == ".pt":
+        return (
+            "holds a pickled NumPy array, as TRIDENT's .pt files do, and pickles are never opened. Give the .h5 files "
+            "that TRIDENT writes by default, or save the array with numpy.save as a .npy file."
+        )
+    if named:
+        return (
+            f"holds more than plain tensors: it has pickled Python objects ({named[1]}), as a training checkpoint "
+            "does, and those are never opened. Give a file with its state_dict alone. For Ciga's ResNet-18 that is "
+            "pytorchnative_tenpercent_resnet18.ckpt, which the name ciga-resnet18 downloads."
+        )
+    if isinstance(error, pickle.UnpicklingError):
+        with path.open("rb") as file:
+            if file.read(1) == _PICKLE_START:
+                return "is a Python pickle of more than plain tensors, and is never opened. Save it as safetensors."
+    return f"is damaged, or is no file of tensors ({type(error).__name__}). Fetch it again."
+
+
 def read_tensors(path: Path) -> dict[str, torch.Tensor] | torch.Tensor:
     "What a safetensors or PyTorch file holds. Pickled objects are never run."
     try:
@@ -23,15 +48,13 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor] | torch.Tensor:
             return safetensors.torch.load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise InputError(
-            f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}). "
-            "Fetch it again, or save its tensors alone, as safetensors."
-        ) from error
+        raise InputError(f"{path} {_what_is_wrong(path, error)}") from None
 
-
+# %% ../../nbs/lib/nets/weights.ipynb #eee16f93
 def load_strictly(network: torch.nn.Module, weights: dict[str, torch.Tensor] | torch.Tensor, path: Path) -> None:
     "Give `network` every one of its weights, and no others."
-    given, own = weights if isinstance(weights, dict) else {}, network.state_dict()
+    given = weights if isinstance(weights, dict) else {}
+    own = network.state_dict()
     faults = {
         "missing": [key for key in own if key not in given and not key.endswith("num_batches_tracked")],
         "unexpected": [key for key in given if key not in own],

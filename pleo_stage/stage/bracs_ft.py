@@ -18,7 +18,7 @@ from tqdm import tqdm
 from ..files import atomic
 from ..nets.augment import augment
 from ..nets.devices import Learner, autocast, in_batches, pick_device
-from ..nets.encoder_table import EncoderSpec
+from ..nets.encoder_lookup import EncoderSpec
 from ..nets.encoders import Encoder
 from ..nets.lora import add_lora
 from ..settings import FinetuneSettings, StudySettings

@@ -20,7 +20,8 @@ from ..core.tables import one_spelling, plain, read_table
 from ..files import InputError, find_files, some
 from ..settings import FeatureSettings
 from ..slides.annotations import pair_marks, read_all_marks
-from ..slides.reading import PLAIN_SUFFIXES, Slide, SlideFile
+from ..slides.formats import PLAIN_SUFFIXES
+from ..slides.reading import Slide, SlideFile
 from ..slides.stain import load_reference, normalise
 from ..slides.tiling import read_patches, tile_slide
 
