@@ -113,9 +113,9 @@ def as_text(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, float | np.floating):
-        if 0 < value < _SMALLEST_SHOWN:
+        if 0 < float(value) < _SMALLEST_SHOWN:
             return "<0.001"
-        return f"{value:z.3f}" if abs(value) < _NO_DECIMALS_FROM else f"{value:,.0f}"
+        return f"{value:z.3f}" if abs(float(value)) < _NO_DECIMALS_FROM else f"{value:,.0f}"
     return without_folders(str(value))
 
 

@@ -164,7 +164,6 @@ def _default_places(view: SlideView, side_um: float, most: int) -> list[Place]:
 _FIRST_FACTS = {"nucleus_id": "nucleus ", "label_source": "class from: ", "confidence": "confidence: ", "note": ""}
 _UNITS = {"_um2": " (µm²)", "_um": " (µm)"}
 _MOST_MEASUREMENTS = 8
-_MOST_DOTS = 3000  # nuclei on the overview
 _MARGIN_UM = 10  # a nucleus whose centre is this near a field may reach into it
 
 
@@ -194,9 +193,9 @@ def _packed_nuclei(view: SlideView, nuclei: pd.DataFrame, region: Region, classe
     return list(zip(map(classes.index, rows.label), paths, *facts, strict=True))
 
 
-def _packed_classes(nuclei: pd.DataFrame, colours: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+def _packed_classes(nuclei: pd.DataFrame, colours: Mapping[str, str], n_dots: int) -> dict[str, dict[str, Any]]:
     counts = nuclei.label.value_counts()
-    dots = nuclei.sample(min(len(nuclei), _MOST_DOTS), random_state=0)
+    dots = nuclei.sample(min(len(nuclei), n_dots), random_state=0)
     return {
         label: {
             "name": as_text(label) or "no class",
@@ -214,6 +213,8 @@ _LARGEST_FIELD_PX = 1024
 _LARGEST_OVERVIEW_PX = 1600
 _SMALLEST_PICTURE_PX = 256
 _BYTES_PER_PIXEL = 0.55  # of a field with its nuclei, as the page holds it
+_OVERVIEW_TO_FIELD = 1.4  # an overview is mostly glass, so it can be larger for its bytes
+_PIXELS_PER_DOT = 800  # of the overview, which shows a sample of the nuclei
 _NEARLY_A_FIELD = 1.5  # an image up to this many fields wide is shown whole
 
 
@@ -246,14 +247,15 @@ def _packed_slide(name: str, view: SlideView, colours: Mapping[str, str], share:
     affordable_px = max(_SMALLEST_PICTURE_PX, int(math.sqrt(max(0, share) / 2 / _BYTES_PER_PIXEL)))
     field_px = min(_LARGEST_FIELD_PX, affordable_px)
     whole: Any = (*slide.origin_px.tolist(), *slide.size_px.tolist())
-    classes = _packed_classes(nuclei, colours)
+    overview_px = min(_LARGEST_OVERVIEW_PX, int(_OVERVIEW_TO_FIELD * affordable_px))
+    classes = _packed_classes(nuclei, colours, n_dots=overview_px**2 // _PIXELS_PER_DOT)
     layers = [_packed_layer(layer, slide.mpp) for layer in view.layers]
     packed: dict[str, Any] = {
         "name": as_text(name),
         "about": ": ".join(filter(None, [as_text(name), as_text(view.note)])),
         "mpp": slide.mpp,
         "box": whole,
-        "picture": _picture(slide, whole, min(_LARGEST_OVERVIEW_PX, affordable_px)),
+        "picture": _picture(slide, whole, overview_px),
         "classes": list(classes.values()),
         "facts": list(_fact_names(nuclei).values()),
         "layers": [layer for layer in layers if layer["shapes"]],
@@ -291,7 +293,7 @@ def slide_viewer(
     "A viewer for `Report.viewer`, in which the reader chooses a slide and then a field."
     names = list(slide_ids)
     wanted = names[:MOST_SLIDES]
-    slides = []
+    slides: list[dict[str, Any]] = []
     unreadable = []
     left = budget_bytes
     for number, name in enumerate(wanted):
@@ -313,7 +315,7 @@ def slide_viewer(
         limits.append(f"{counted(len(unreadable), 'slide')} could not be read for the viewer: {some(unreadable)}.")
     if not slides:
         return {"kind": "note", "text": " ".join(limits) or "There is no slide to show."}
-    how = "Click a numbered frame to open that field, and point at or tap a nucleus to read about it."
+    how = "Click a numbered frame to open that field. Point at or tap anything that is outlined to read about it."
     return {"kind": "viewer", "slides": slides, "limits": " ".join(limits), "help": how}
 
 # %% ../../nbs/lib/reports/viewers.ipynb #a94f69d6
