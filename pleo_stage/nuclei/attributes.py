@@ -6,17 +6,19 @@
 from __future__ import annotations
 
 import copy
-import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import softmax
 from torch import nn
-from tqdm import tqdm
 
-from ..core.tables import plain, read_table
+from ..core.progress import progress
+from ..core.tables import flags, plain, read_table
 from ..files import InputError, shipped, some
 from ..nets.augment import augment
 from ..nets.devices import Learner, autocast, in_batches, pick_device
@@ -24,42 +26,99 @@ from ..nets.encoder_lookup import find_encoder
 from ..nets.encoders import Encoder
 from ..nets.lora import add_lora
 from ..nets.losses import focal_loss
+from .roles import comparable
+from .siamese import FEWEST_MARKS
+from .softmax import Softmax
+from .store import MEASUREMENTS
 from ..settings import AttributeSettings, StudySettings
 
 # %% auto #0
-__all__ = ['BROAD', 'WAYS', 'attributes_of', 'load_backbone', 'AttributeNet', 'train_task', 'predict_attributes',
-           'attribute_scores']
+__all__ = ['PLEOMORPHIC', 'BROAD', 'table_path', 'attributes_of', 'MeasuredAttributes', 'load_backbone', 'AttributeNet',
+           'train_task', 'NetworkAttributes', 'attribute_scores']
 
 # %% ../../nbs/07_attributes.ipynb #6f617d8d
-BROAD = ("reference", "mitotic", "pleomorphic")
-_YES_NO = {"1": 1, "yes": 1, "true": 1, "x": 1, "0": 0, "no": 0, "false": 0, "": 0}
+PLEOMORPHIC = "pleomorphic"
+BROAD = ("reference", "mitotic", PLEOMORPHIC)
+_TAKEN_NAMES = {
+    *("nucleus_id", "x", "y", "label", "label_source", "confidence", "nearest", "geometry"),
+    *("cell_type", "compartment", "blur_um", "edge_um", *MEASUREMENTS),
+}
 
 
-def attributes_of(labels: pd.Series, table: str = "") -> pd.DataFrame:
-    "For each class name in `labels`: its `broad` class, and 0 or 1 for each attribute."
-    path = Path(table) if table else shipped("assets/attributes.csv")
+def table_path(settings: AttributeSettings) -> Path:
+    "The file that gives each class its attributes."
+    return Path(settings.table) if settings.table else shipped("assets/attributes.csv")
+
+
+def _key(name: str) -> str:
+    return plain(comparable(name))
+
+
+def _read_attribute_table(path: Path) -> pd.DataFrame:
     rows = read_table(path, {"class": [], "broad": []}, [["class", "broad"]])
     names = [name for name in rows if plain(name) not in ("class", "broad")]
-    found = (
-        rows[names]
-        .map(lambda cell: _YES_NO.get(re.sub(r"[.,]0+$", "", cell.casefold())))
-        .assign(broad=rows.broad.str.casefold())
-    )
-    keys = rows["class"].map(plain)
-    for name in found.columns[found.isna().any()]:
-        line = found[name].isna().idxmax()
+    if taken := _TAKEN_NAMES.intersection(names):
         raise InputError(
-            f"{path}, line {line}: the attribute '{name}' is '{rows[name][line]}'. Write 0 or 1, or delete the column."
+            f"{path}: {some(sorted(taken))} is a column of the nuclei table already. Rename the attribute."
         )
-    if (bad := ~found.broad.isin(BROAD) | keys.duplicated()).any():
+    ticked = rows[names].replace(["x", "X"], "1")
+    table = pd.DataFrame({"broad": rows.broad.str.casefold()} | {name: flags(ticked, name, path) for name in names})
+    keys = rows["class"].map(_key)
+    if (bad := ~table.broad.isin(BROAD) | keys.duplicated()).any():
         raise InputError(f"{path}, line {bad.idxmax()}: give each class once, with a broad class of {some(BROAD)}.")
-    if unknown := sorted(set(labels[~labels.map(plain).isin(keys)])):
-        raise InputError(
-            f"{path} lacks the classes {some(unknown)}. Add them to a copy of it, and set table under [attributes]."
-        )
-    return found.set_axis(keys).loc[labels.map(plain), ["broad", *names]].set_axis(labels.index)
+    return table.set_axis(keys)
 
-# %% ../../nbs/07_attributes.ipynb #39a51184
+
+def attributes_of(classes: Iterable[str], settings: AttributeSettings) -> pd.DataFrame:
+    "For those of `classes` that are in the table: the `broad` class, and the attributes that any of them has."
+    table = _read_attribute_table(table_path(settings))
+    keys = {}
+    for name in classes:
+        for key in (_key(name.rpartition(":")[2]), _key(name)):  # `Tumor: large` is `large`, unless it is listed itself
+            if key in table.index:
+                keys[name] = key
+    known = table.loc[list(keys.values())].set_axis(list(keys))
+    return known[["broad", *(name for name in table.columns[1:] if known[name].any())]]
+
+# %% ../../nbs/07_attributes.ipynb #fc230fdc
+_ORDINARY_WEIGHT = 0.1
+
+
+@dataclass
+class MeasuredAttributes:
+    "A logistic regression on the nuclei's profiles for each attribute."
+
+    models: dict[str, Softmax]
+
+    @classmethod
+    def fit(
+        cls, profiles: np.ndarray, answers: pd.DataFrame, ordinary: np.ndarray, trust: np.ndarray
+    ) -> MeasuredAttributes:
+        "Learn the `answers` of pleomorphic marks. `ordinary` are the profiles of nuclei with no attribute."
+        inputs = np.vstack([profiles, ordinary])
+        none = np.tile([_ORDINARY_WEIGHT, 0], (len(ordinary), 1))
+        models = {}
+        for name in answers.columns[answers.sum() >= FEWEST_MARKS]:
+            models[str(name)] = Softmax.fit(inputs, np.vstack([np.eye(2)[answers[name].to_numpy(int)], none]), trust)
+        return cls(models)
+
+    def chances(self, profiles: np.ndarray) -> pd.DataFrame:
+        "The probability of each attribute."
+        chances = {name: softmax(model.logits(profiles), axis=1)[:, 1] for name, model in self.models.items()}
+        return pd.DataFrame(chances, range(len(profiles)))
+
+    def __call__(self, profiles: np.ndarray) -> pd.DataFrame:
+        "The attributes of pleomorphic nuclei, each of which has at least one."
+        chances = self.chances(profiles)
+        return (chances > 0.5) | chances.eq(chances.max(axis=1), axis=0)
+
+    def support(self, profiles: np.ndarray, known: pd.DataFrame) -> pd.DataFrame:
+        "For each nucleus, the probability that it has exactly the attributes of each class in `known`."
+        chances = self.chances(profiles).to_numpy(float)[:, None]
+        has = known[list(self.models)].to_numpy(bool)
+        return pd.DataFrame(np.where(has, chances, 1 - chances).prod(2), columns=known.index)
+
+# %% ../../nbs/07_attributes.ipynb #41bb20b7
 def _blocks(encoder: Encoder) -> Any:
     stacks = [module for name, module in encoder.named_modules() if name.endswith((".blocks", ".layer", ".layers"))]
     if not stacks:
@@ -83,17 +142,13 @@ class AttributeNet(nn.Module):
     def __init__(self, backbone: Encoder, questions: int, choices: int, settings: AttributeSettings) -> None:
         super().__init__()
         shared = {id(p): p for p in backbone.parameters()}  # every task's copy uses the same frozen weights
-        self.encoder, self.input_px, self.shape = (
-            copy.deepcopy(backbone, shared),
-            settings.input_px,
-            (questions, choices),
-        )
+        self.encoder = copy.deepcopy(backbone, shared)
+        self.input_px = settings.input_px
+        self.shape = (questions, choices)
         add_lora(self.encoder, settings.lora_rank)
         first: Any = next(module for module in self.encoder.modules() if isinstance(module, nn.Conv2d))
-        self.mask_filters, self.mask = (
-            nn.Conv2d(1, first.out_channels, first.kernel_size, first.stride, bias=False),
-            torch.empty(0),
-        )
+        self.mask_filters = nn.Conv2d(1, first.out_channels, first.kernel_size, first.stride, bias=False)
+        self.mask = torch.empty(0)
         nn.init.zeros_(self.mask_filters.weight)
         first.register_forward_hook(lambda module, inputs, output: output + self.mask_filters(self.mask))
         _blocks(self.encoder)[-1].register_forward_hook(lambda module, inputs, output: setattr(self, "tokens", output))
@@ -120,7 +175,15 @@ class AttributeNet(nn.Module):
         "The chosen answer to each question, (N, questions)."
         return in_batches(self.eval(), torch.from_numpy(crops), 128).argmax(2).cpu().numpy()
 
+    def trained_weights(self) -> dict[str, torch.Tensor]:
+        "All that training changes."
+        frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
+        return {name: weight for name, weight in self.state_dict().items() if name not in frozen}
+
 # %% ../../nbs/07_attributes.ipynb #20c088eb
+_RARE_MARKS = 5  # keeps a combination seen once from being learnt by heart
+
+
 def train_task(
     backbone: Encoder,
     crops: np.ndarray,
@@ -131,12 +194,10 @@ def train_task(
 ) -> AttributeNet:
     "An adapter and head that give `answers`, (N, questions)."
     torch.manual_seed(study.seed)
-    rng, network = (
-        np.random.default_rng(study.seed),
-        AttributeNet(backbone, answers.shape[1], choices, settings).to(pick_device(study.device)),
-    )
+    rng = np.random.default_rng(study.seed)
+    network = AttributeNet(backbone, answers.shape[1], choices, settings).to(pick_device(study.device))
     _, combination, counts = np.unique(answers, axis=0, return_inverse=True, return_counts=True)
-    chances = 1 / (counts[combination] + 5)  # the 5 keeps a combination seen once from being learnt by heart
+    chances = 1 / (counts[combination] + _RARE_MARKS)
     learner = Learner(
         torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], settings.learning_rate, fused=True)
     )
@@ -153,60 +214,46 @@ def train_task(
     return network
 
 # %% ../../nbs/07_attributes.ipynb #a52c37f5
-WAYS = ("one multi-label head", "one adapter each", "measurements only")
+@dataclass
+class NetworkAttributes:
+    "The paper's two stages. Its inputs are crops with a mask."
 
+    networks: list[AttributeNet]  # the first tells the broad class
+    names: list[str]
+    crop_px: int
+    settings: AttributeSettings
 
-def _measured(train: np.ndarray, answers: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
+    @classmethod
+    def fit(
+        cls, crops: np.ndarray, truth: pd.DataFrame, settings: AttributeSettings, study: StudySettings
+    ) -> NetworkAttributes:
+        "Learn from marks whose broad class and attributes are in `truth`."
+        is_pleomorphic = (truth.broad == PLEOMORPHIC).to_numpy()
+        answers = truth.drop(columns="broad")[is_pleomorphic].astype(int)
+        questions = [list(answers)] if settings.method == "head" else [[name] for name in answers]
+        tasks = [(crops, pd.Index(BROAD).get_indexer(truth.broad)[:, None], len(BROAD))]
+        tasks += [(crops[is_pleomorphic], answers[names].to_numpy(), 2) for names in questions]
+        backbone = load_backbone(settings)
+        networks = [train_task(backbone, *task, settings, study) for task in progress(tasks, "Adapters", "adapter")]
+        return cls(networks, list(answers), crops.shape[1], settings)
 
-    model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=1000))
-    return model.fit(train, answers).predict(asked) if len(set(answers)) > 1 else np.full(len(asked), answers[0])
-
-
-def predict_attributes(
-    crops: np.ndarray,
-    measurements: np.ndarray,
-    truth: pd.DataFrame,  # `attributes_of` the first nuclei, which train; the rest are predicted
-    settings: AttributeSettings,
-    study: StudySettings,
-) -> dict[str, pd.DataFrame]:
-    "For each of the `WAYS`, a table like `truth` for the rest. Attributes are given whatever the broad class."
-    backbone, n = load_backbone(settings), len(truth)
-    atypical = np.flatnonzero(truth.broad == "pleomorphic")
-    names = [name for name in truth.columns[1:] if truth[name].iloc[atypical].nunique() > 1]
-    if not names:
-        raise InputError(
-            "No attribute varies among the pleomorphic training marks. Mark pleomorphic nuclei of two or more classes."
-        )
-    broad, answers = pd.Index(BROAD).get_indexer(truth.broad), truth[names].to_numpy(int)[atypical]
-    tasks = [(crops[:n], broad[:, None], len(BROAD)), (crops[atypical], answers, 2)]
-    tasks += [(crops[atypical], answers[:, [i]], 2) for i in range(len(names))]
-    networks = (
-        train_task(backbone, x, y, choices, settings, study)
-        for x, y, choices in tqdm(tasks, "Adapters", unit="adapter")
-    )
-    first, together, *apart = (network.answer(crops[n:]) for network in networks)
-    plainly = [_measured(measurements[atypical], column, measurements[n:]) for column in answers.T]
-    found = [
-        (first[:, 0], together),
-        (first[:, 0], np.hstack(apart)),
-        (_measured(measurements[:n], broad, measurements[n:]), np.transpose(plainly)),
-    ]
-    return {
-        way: pd.DataFrame(a, columns=names).assign(broad=np.array(BROAD)[b])
-        for way, (b, a) in zip(WAYS, found, strict=True)
-    }
+    def __call__(self, crops: np.ndarray) -> pd.DataFrame:
+        "Each nucleus's `broad` class, and the attributes that it has if it is pleomorphic."
+        broad, *answers = (network.answer(crops) for network in self.networks)
+        table = pd.DataFrame(np.hstack(answers).astype(bool), columns=self.names)
+        table.insert(0, "broad", np.array(BROAD)[broad[:, 0]])
+        return table
 
 # %% ../../nbs/07_attributes.ipynb #102b33e5
 def attribute_scores(truth: pd.DataFrame, called: pd.DataFrame) -> dict[str, float]:
     "Broad accuracy, exact match ratio, and each attribute's F1; NaN for an attribute that neither table has."
-    names, atypical = [name for name in called if name != "broad"], (truth.broad == "pleomorphic").to_numpy()
-    a, b = (table[names].to_numpy(int)[atypical] for table in (truth, called))
-    f1 = pd.Series(2 * (a & b).sum(0), names) / (a.sum(0) + b.sum(0))
+    names = list(truth.columns.drop("broad"))
+    is_pleomorphic = (truth.broad == PLEOMORPHIC).to_numpy()
+    true = truth[names].to_numpy(bool)[is_pleomorphic]
+    given = called.reindex(columns=names, fill_value=False).to_numpy(bool)[is_pleomorphic]
+    f1 = pd.Series(2 * (true & given).sum(0), names) / (true.sum(0) + given.sum(0))
     overall = {
         "broad accuracy": (truth.broad.to_numpy() == called.broad.to_numpy()).mean(),
-        "exact match ratio": pd.Series((a == b).all(1)).mean(),
+        "exact match ratio": pd.Series((true == given).all(1)).mean(),
     }
     return overall | f1.add_prefix("F1 ").to_dict()

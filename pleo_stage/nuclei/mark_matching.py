@@ -8,14 +8,15 @@ from __future__ import annotations
 from functools import partial
 
 import pandas as pd
-import shapely
 
+from ..core.palette import OTHER
 from ..core.tables import one_spelling
 from ..files import some
-from .match import check_placement, match_marks
+from .match import NO_NUCLEI, centres_of, check_placement, locate_marks, settle_marks
+from .roles import check_classes, comparable, merged_class, stated_role
 from .segmentation import Segmentation
-from ..settings import Settings
-from ..slides.annotations import read_all_marks
+from ..settings import ClassSettings, Settings
+from ..slides.annotations import read_annotations
 from ..slides.batch import Row, for_each_slide
 from ..slides.reading import SlideFile
 
@@ -24,27 +25,44 @@ __all__ = ['MARK_COLUMNS', 'match_slides']
 
 # %% ../../nbs/lib/nuclei/mark_matching.ipynb #09eb4738
 MARK_COLUMNS = ["slide_id", "mark_id", "label", "kind", "x", "y", "nucleus_id", "distance_um", "status"]
+_LOCATED = {
+    **dict.fromkeys(["slide_id", "mark_id", "label", "kind", "name", "role"], str),
+    **dict.fromkeys(["x", "y", "distance_um"], float),
+    **dict.fromkeys(["on_nucleus", "grazes", "around_many"], bool),
+    "row": int,
+    "geometry": object,
+}
 _NEAREST_NUCLEI = 30
 
 
-def _match_slide(found: Segmentation, file: SlideFile) -> Row:
-    nuclei, paths = found.nuclei(file.slide_id), found.marks[file.slide_id]
-    marks, mpp = read_all_marks(paths, nuclei.slide), nuclei.slide.mpp
-    marks[["x", "y"]] = xy_px = shapely.get_coordinates(shapely.centroid(marks.geometry.to_numpy()))
-    near = nuclei.tree.query(xy_px * mpp, min(_NEAREST_NUCLEI, nuclei.tree.n))[1]
-    table = match_marks(marks, nuclei.outlines(near.ravel()), mpp)
-    check_placement(table, nuclei.tree, mpp, some(paths))
-    ids = (table.row + 1).astype(str).where(table.row >= 0, "")
-    return {"status": "ok", "marks": table.assign(slide_id=file.slide_id, nucleus_id=ids)}
+def _locate(found: Segmentation, settings: Settings, file: SlideFile) -> Row:
+    nuclei = found.nuclei(file.slide_id)
+    paths = found.marks[file.slide_id]
+    mpp = nuclei.slide.mpp
+    marks = read_annotations(paths, nuclei.slide, settings.nuclei.region_classes).marks
+    marks[["x", "y"]] = xy_px = centres_of(marks.geometry.to_numpy())
+    _, near = nuclei.tree.query(xy_px * mpp, min(_NEAREST_NUCLEI, nuclei.tree.n))
+    located = locate_marks(marks, nuclei.outlines(near.ravel()), mpp)
+    ignored = [label for label in located.label.unique() if stated_role(label, settings.classes) == "ignored"]
+    check_placement(located[~located.label.isin(ignored)], nuclei.tree, mpp, some(paths))
+    return {"status": "ok", "marks": located.assign(slide_id=file.slide_id)}
+
+
+def _taught_classes(marks: pd.DataFrame, settings: ClassSettings) -> pd.Series:
+    "The class of each mark after merging, in one spelling. A region keeps its own."
+    merged = {label: merged_class(label, settings) for label in marks.label.unique()}
+    merged |= {label: OTHER for label, taught in merged.items() if comparable(taught) == OTHER}
+    return one_spelling(marks.label.map(merged).astype(str)).where(marks.kind != "region", marks.label)
 
 
 def match_slides(found: Segmentation, settings: Settings) -> pd.DataFrame:
     "Every slide's marks, with their nuclei. A slide whose marks cannot be used becomes `failed` in `found.status`."
+    check_classes(settings.classes)
     files = [found.files[name] for name in found.marks if name in found.ok]
-    matched = for_each_slide(partial(_match_slide, found), files, settings.study.here(), "Matching")
-    found.fail(matched)
-    empty = pd.DataFrame(columns=[*MARK_COLUMNS, "row", "geometry"]).astype(
-        {"row": int, "x": float, "y": float, "distance_um": float}
-    )
-    marks = pd.concat([empty, *matched.get("marks", pd.Series()).dropna()], ignore_index=True)
-    return marks.assign(label=one_spelling(marks.label))
+    slides = for_each_slide(partial(_locate, found, settings), files, settings.study.here(), "Matching")
+    found.fail(slides)
+    none = pd.DataFrame({name: pd.Series(dtype=kind) for name, kind in _LOCATED.items()})
+    located = pd.concat([none, *slides.get("marks", pd.Series()).dropna()], ignore_index=True)
+    marks = settle_marks(located.assign(label=_taught_classes(located, settings.classes)), settings.classes)
+    has_nucleus = (marks.row >= 0) & ~marks.status.isin([NO_NUCLEI, "only grazes a nucleus", "too large for a mark"])
+    return marks.assign(nucleus_id=(marks.row + 1).astype(str).where(has_nucleus, ""))

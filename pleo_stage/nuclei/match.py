@@ -11,91 +11,172 @@ import shapely
 from scipy.spatial import KDTree
 
 from ..files import InputError
+from .roles import stated_role
+from ..settings import ClassSettings
 from ..slides.annotations import ellipse
 
 # %% auto #0
-__all__ = ['DOT_REACH_UM', 'RULES', 'MATCHED', 'pick_nuclei', 'rough_ellipses', 'rule_accuracy', 'match_marks', 'check_placement']
+__all__ = ['DOT_REACH_UM', 'RULES', 'MARK_KINDS', 'MATCHED', 'NO_NUCLEI', 'pick_nuclei', 'centres_of', 'rough_ellipses',
+           'rule_accuracy', 'locate_marks', 'classes_without_nuclei', 'settle_marks', 'match_marks', 'check_placement']
 
 # %% ../../nbs/02_match.ipynb #f528585b
 DOT_REACH_UM = 2.0
 RULES = ("centroid", "iou", "intersection")
 
 
+def _cost(marks: np.ndarray, nuclei: np.ndarray, rule: str) -> np.ndarray:
+    if rule == "centroid":
+        return shapely.distance(shapely.centroid(marks), shapely.centroid(nuclei))
+    shared = shapely.area(shapely.intersection(marks, nuclei))
+    if rule == "iou":
+        return -shared / (shapely.area(marks) + shapely.area(nuclei) - shared)
+    return -shared
+
+
 def pick_nuclei(marks: np.ndarray, nuclei: np.ndarray, mpp: float, rule: str = "centroid") -> np.ndarray:
     "For each mark, the position in `nuclei` of the one that it means, or -1 if it touches none."
-    reach = np.where(shapely.area(marks) > 0, 0, DOT_REACH_UM / mpp)
-    mark, nucleus = shapely.STRtree(nuclei).query(marks, "dwithin", reach)
-    cost = shapely.distance(shapely.centroid(marks[mark]), shapely.centroid(nuclei[nucleus]))
-    if rule != "centroid":
-        shared = shapely.area(shapely.intersection(marks[mark], nuclei[nucleus]))
-        cost = -shared / (shapely.area(marks[mark]) + shapely.area(nuclei[nucleus]) - shared if rule == "iou" else 1)
-    picked, best_last = np.full(len(marks), -1), np.argsort(-cost, kind="stable")
+    reach_px = np.where(shapely.area(marks) > 0, 0, DOT_REACH_UM / mpp)
+    mark, nucleus = shapely.STRtree(nuclei).query(marks, "dwithin", reach_px)
+    best_last = np.argsort(-_cost(marks[mark], nuclei[nucleus], rule), kind="stable")
+    picked = np.full(len(marks), -1)
     picked[mark[best_last]] = nucleus[best_last]
     return picked
 
 # %% ../../nbs/02_match.ipynb #4855fd5d
+def centres_of(shapes: np.ndarray) -> np.ndarray:
+    "The centroids of `shapes`, as (N, 2)."
+    return shapely.get_coordinates(shapely.centroid(shapes))
+
+
 def rough_ellipses(nuclei: np.ndarray, shift_radii: float, rng: np.random.Generator) -> np.ndarray:
     "A rough ellipse around each outline, with its centre up to `shift_radii` radii off."
-    radius, count = np.sqrt(shapely.area(nuclei) / np.pi), len(nuclei)
+    count = len(nuclei)
+    radius = np.sqrt(shapely.area(nuclei) / np.pi)
     shift = radius * shift_radii * np.sqrt(rng.random(count)) * np.exp(2j * np.pi * rng.random(count))
-    x, y = (shapely.get_coordinates(shapely.centroid(nuclei)) + np.column_stack([shift.real, shift.imag])).T
-    size, stretch = radius * rng.uniform(0.7, 1.8, count), rng.uniform(1, 1.3, count)
-    return np.array(
-        [ellipse(*e) for e in zip(x, y, size * stretch, size / stretch, rng.uniform(0, 180, count), strict=True)]
-    )
+    x, y = (centres_of(nuclei) + np.column_stack([shift.real, shift.imag])).T
+    size = radius * rng.uniform(0.7, 1.8, count)
+    stretch = rng.uniform(1, 1.3, count)
+    angle_deg = rng.uniform(0, 180, count)
+    return np.array(list(map(ellipse, x, y, size * stretch, size / stretch, angle_deg)))
 
 
 def rule_accuracy(nuclei: np.ndarray, mpp: float, seed: int = 0) -> pd.DataFrame:
     "The share of rough ellipses that each rule takes to their own nucleus, by how far off they may be."
-    rng, rows = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    rows = {}
     for shift in (0, 0.25, 0.5, 0.75, 1.0):
         marks = rough_ellipses(nuclei, shift, rng)
         rows[shift] = {rule: (pick_nuclei(marks, nuclei, mpp, rule) == np.arange(len(nuclei))).mean() for rule in RULES}
     return pd.DataFrame(rows).T.rename_axis("shift_radii")
 
 # %% ../../nbs/02_match.ipynb #4ce4fb69
+MARK_KINDS = ["dot", "outline"]
+_CENTRE_SLACK_UM = 1.0
+_MOST_NUCLEI_IN_A_MARK = 4
+_MOST_AREA_RATIO = 8.0
+
+
+def locate_marks(marks: pd.DataFrame, nuclei: pd.Series, mpp: float) -> pd.DataFrame:
+    "`marks` with the `row` of each one's nucleus (from the index of `nuclei`, or -1), and how the mark sits on it."
+    shapes = marks.geometry.to_numpy()
+    outlines = nuclei.to_numpy()
+    picked = np.where(marks.kind.isin(MARK_KINDS), pick_nuclei(shapes, outlines, mpp), -1)
+    nucleus = np.append(outlines, None)[picked]
+    mark_centre = shapely.centroid(shapes)
+    nucleus_centre = shapely.centroid(nucleus)
+    is_off_centre = mpp * shapely.distance(mark_centre, nucleus) > _CENTRE_SLACK_UM
+    holder, _ = shapely.STRtree(shapely.centroid(outlines)).query(shapes, "contains")
+    holds_many = np.bincount(holder, minlength=len(shapes)) > _MOST_NUCLEI_IN_A_MARK
+    return marks.assign(
+        row=np.append(nuclei.index, -1)[picked].astype(int),
+        distance_um=mpp * shapely.distance(mark_centre, nucleus_centre),
+        on_nucleus=shapely.contains(nucleus, mark_centre),
+        grazes=(marks.kind == "outline") & is_off_centre & ~shapely.contains(shapes, nucleus_centre),
+        around_many=holds_many & (shapely.area(shapes) > _MOST_AREA_RATIO * shapely.area(nucleus)),
+    )
+
+# %% ../../nbs/02_match.ipynb #9fd359af
+_MARKS_TO_JUDGE_A_CLASS = 3
+_LEAST_SHARE_ON_NUCLEI = 1 / 3
+
+
+def classes_without_nuclei(located: pd.DataFrame) -> list[str]:
+    "The classes whose marks are on something other than nuclei."
+    on_nucleus = located[located.kind.isin(MARK_KINDS)].groupby("label").on_nucleus
+    without = (on_nucleus.size() >= _MARKS_TO_JUDGE_A_CLASS) & (on_nucleus.mean() < _LEAST_SHARE_ON_NUCLEI)
+    return list(without.index[without])
+
+# %% ../../nbs/02_match.ipynb #5519e582
 MATCHED = "matched"
+NO_NUCLEI = "class without nuclei"
 
 
-def match_marks(marks: pd.DataFrame, nuclei: pd.Series, mpp: float) -> pd.DataFrame:
-    "`marks` with the `row` of each one's nucleus (the index of `nuclei`, or -1), the distance to it, and a `status`."
-    table, shapes = marks.copy(), marks.geometry.to_numpy()
-    usable = table.kind.isin(["dot", "outline"]).to_numpy()
-    picked = np.where(usable, pick_nuclei(shapes, nuclei.to_numpy(), mpp), -1)
-    table["row"] = np.append(nuclei.index, -1)[picked].astype(int)
-    table["distance_um"] = mpp * shapely.distance(
-        shapely.centroid(shapes), shapely.centroid(nuclei.reindex(table.row).to_numpy(object, na_value=None))
-    )
-    claims = table[(picked >= 0) & (table.label != "")].sort_values("distance_um", kind="stable")
-    centred = pd.Series(
-        shapely.contains(nuclei[claims.row].to_numpy(), shapely.centroid(claims.geometry.to_numpy())), claims.index
-    )
-    grazing = claims.index[~centred & centred.groupby(claims.row).transform("any")]
-    claims = claims.drop(grazing)
-    conflict = table.index.isin(claims.index[claims.groupby("row").label.transform("nunique") > 1])
-    outcomes = {
-        "region": table.kind == "region",
-        "a line, not a mark": ~usable,
-        "touches no nucleus": picked < 0,
-        "no class": table.label == "",
-        "grazes a marked nucleus": table.index.isin(grazing),
-        "conflicting classes": conflict,
-        "duplicate": table.index.isin(claims.index[claims.row.duplicated()]),
+def _rivalry(claims: pd.DataFrame) -> pd.Series:
+    "The status of each mark that claims a nucleus."
+    claims = claims.sort_values("distance_um", kind="stable")
+    nucleus = list(claims.columns.intersection(["slide_id", "row"]))
+    gives_way = ~claims.on_nucleus & claims.groupby(nucleus).on_nucleus.transform("any")
+    rivals = claims[~gives_way]
+    status = pd.Series("grazes a marked nucleus", claims.index, object)
+    status[rivals.index] = np.where(rivals.duplicated(nucleus), "duplicate", MATCHED)
+    status[rivals.index[rivals.groupby(nucleus).label.transform("nunique") > 1]] = "conflicting classes"
+    return status
+
+
+def settle_marks(located: pd.DataFrame, settings: ClassSettings) -> pd.DataFrame:
+    "`located` with each mark's `status`: `matched`, or the reason why it is not used."
+    ignored = [label for label in located.label.unique() if stated_role(label, settings) == "ignored"]
+    is_strict = not settings.match_grazing
+    reasons = {
+        "region": located.kind == "region",
+        "a line, not a mark": located.kind == "line",
+        "no class": located.label == "",
+        "ignored class": located.label.isin(ignored),
+        "too large for a mark": (located.kind == "too large") | located.around_many,
+        NO_NUCLEI: located.label.isin(classes_without_nuclei(located)) & is_strict,
+        "touches no nucleus": located.row < 0,
+        "only grazes a nucleus": located.grazes & is_strict,
     }
-    return table.assign(status=np.select(list(outcomes.values()), list(outcomes), MATCHED))
+    status = pd.Series(np.select(list(reasons.values()), list(reasons), MATCHED), located.index, object)
+    status.update(_rivalry(located[status == MATCHED]))
+    return located.assign(status=status.astype(str))
 
-# %% ../../nbs/02_match.ipynb #ac5ed114
-def check_placement(table: pd.DataFrame, centres_um: KDTree, mpp: float, source: str) -> None:
-    "Stop if the matched marks in `table` look shifted or scaled."
-    marks = table[table.kind.isin(["dot", "outline"])]
-    fault = f"{(marks.row < 0).sum()} of the {len(marks)} marks touch no nucleus" * bool((marks.row < 0).mean() > 0.5)
-    if len(marks) >= 20 and not fault:
-        at_um = shapely.get_coordinates(shapely.centroid(marks.geometry.to_numpy())) * mpp
-        moves_um = np.array([(0, 0), (9, 4), (-4, 9), (-9, -4), (4, -9)])[:, None]
-        own, *moved = np.median(centres_um.query(at_um + moves_um)[0], axis=1)
-        fault = "the marks lie no nearer to nuclei than random points" * bool(own > 0.75 * np.mean(moved))
-    if fault:
+
+def match_marks(
+    marks: pd.DataFrame, nuclei: pd.Series, mpp: float, settings: ClassSettings | None = None
+) -> pd.DataFrame:
+    "One slide's `marks`, each with the `row` of its nucleus and its `status`."
+    return settle_marks(locate_marks(marks, nuclei, mpp), settings or ClassSettings())
+
+# %% ../../nbs/02_match.ipynb #7da00c35
+_MARKS_TO_COUNT_MISSES = 10
+_MARKS_TO_COMPARE_DISTANCES = 20
+_MOVES_UM = np.array([(9, 4), (-4, 9), (-9, -4), (4, -9)])
+_NEARER_THAN_CHANCE = 0.75
+_WELL_PLACED_SHARE = 0.8
+
+
+def _misplacement(marks: pd.DataFrame, centres_um: KDTree, mpp: float) -> str:
+    misses = (marks.row < 0).sum()
+    if len(marks) >= _MARKS_TO_COUNT_MISSES and misses > len(marks) / 2:
+        return f"{misses} of the {len(marks)} marks touch no nucleus"
+    if len(marks) >= _MARKS_TO_COMPARE_DISTANCES:
+        places_um = centres_of(marks.geometry.to_numpy()) * mpp
+        own_um = np.median(centres_um.query(places_um)[0])
+        moved_um = np.median(centres_um.query(places_um + _MOVES_UM[:, None])[0], axis=1).mean()
+        if own_um > _NEARER_THAN_CHANCE * moved_um:
+            return "the marks lie no nearer to nuclei than random points"
+    return ""
+
+
+def check_placement(located: pd.DataFrame, centres_um: KDTree, mpp: float, source: str) -> None:
+    "Stop if one slide's marks look shifted or scaled."
+    marks = located[located.kind.isin(MARK_KINDS) & (located.label != "")]
+    if not (fault := _misplacement(marks, centres_um, mpp)):
+        return
+    rest = marks[marks.label != marks.groupby("label").on_nucleus.mean().idxmin()]
+    if len(rest) < _MARKS_TO_JUDGE_A_CLASS or rest.on_nucleus.mean() < _WELL_PLACED_SHARE:
         raise InputError(
-            f"In {source}, {fault}: the coordinates look shifted or scaled. "
-            "Export the marks from this same image at full resolution, and check the image's mpp."
+            f"In {source}, {fault}: the coordinates look shifted or scaled. Export the marks from this same image at "
+            "full resolution, in pixels and not in microns, and check the image's mpp."
         )

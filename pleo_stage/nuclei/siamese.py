@@ -11,22 +11,181 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
+from scipy.special import softmax
+from scipy.stats import rankdata
 from torch import nn
 from torch.nn import functional as F
-from tqdm import tqdm
 
-from ..core.palette import UNKNOWN
+from ..core.palette import OTHER, UNKNOWN
+from ..core.progress import progress
 from ..files import shipped
 from ..nets.augment import augment
 from ..nets.devices import Learner, autocast, in_batches, pick_device
 from ..nets.encoder_lookup import find_encoder
 from ..nets.encoders import Encoder
 from .compact import read_compact
+from .softmax import Softmax
 from ..settings import SpreadSettings, StudySettings
 
 # %% auto #0
-__all__ = ['DESCRIPTORS', 'Embedder', 'random_triplets', 'mined_triplet_loss', 'train_embedder', 'Classifier', 'cluster_scores',
+__all__ = ['FEWEST_MARKS', 'LINEAR', 'DESCRIPTORS', 'Examples', 'likeness', 'class_shares', 'explain_sample', 'LinearClassifier',
+           'Embedder', 'random_triplets', 'mined_triplet_loss', 'train_embedder', 'Classifier', 'cluster_scores',
            'held_out_calls', 'unknown_threshold']
+
+# %% ../../nbs/03_siamese.ipynb #85604d53
+FEWEST_MARKS = 3
+
+
+@dataclass
+class Examples:
+    "Nuclei to learn from."
+
+    table: pd.DataFrame  # `label` (empty if unmarked), `shipped` cell type, and whether it is `sampled`
+    profiles: np.ndarray
+    trust: np.ndarray  # in each column of `profiles`
+
+    def __getitem__(self, chosen: np.ndarray) -> Examples:
+        return Examples(self.table[chosen].reset_index(drop=True), self.profiles[chosen], self.trust)
+
+    @property
+    def classes(self) -> list[str]:
+        "The classes with enough marks to be learnt, in the order in which they are met, so that names do not matter."
+        counts = self.table.label.value_counts(sort=False)
+        return [name for name in self.table.label.unique() if name not in ("", OTHER) and counts[name] >= FEWEST_MARKS]
+
+    @property
+    def truth(self) -> np.ndarray:
+        "The position of each nucleus's mark in `classes`, or -1."
+        return pd.Index(self.classes).get_indexer(self.table.label)
+
+    @property
+    def looks(self) -> pd.DataFrame:
+        "For each marked class, the share of its nuclei that the shipped network gives to each cell type."
+        marked = self.table[self.table.label != ""]
+        return pd.crosstab(marked.label, marked.shipped, normalize="index")
+
+# %% ../../nbs/03_siamese.ipynb #240d50c7
+_INNER_FOLDS = 3
+_SAMPLE_WEIGHT = 0.5
+_LEVELS = np.array([0.4, 0.5, 0.6, 0.7])  # shares of a class's marks that lie above the levels used
+
+
+def likeness(examples: Examples) -> np.ndarray:
+    "How like each class each nucleus is, (N, classes), by a model that did not learn from that nucleus."
+    truth = examples.truth
+    is_of_class = truth[:, None] == np.arange(len(examples.classes))
+    targets = np.column_stack([is_of_class, _SAMPLE_WEIGHT * examples.table.sampled])
+    fold = examples.table.groupby(truth).cumcount().to_numpy() % _INNER_FOLDS
+    scores = np.zeros(is_of_class.shape)
+    for held in (fold == number for number in range(_INNER_FOLDS)):
+        model = Softmax.fit(examples.profiles[~held], targets[~held], examples.trust)
+        logits = model.logits(examples.profiles[held])
+        scores[held] = logits[:, :-1] - logits[:, -1:]
+    return scores
+
+
+def class_shares(examples: Examples, scores: np.ndarray) -> np.ndarray:
+    "The share of all nuclei that belongs to each class."
+    truth = examples.truth
+    sample = scores[examples.table.sampled]
+    shares = []
+    for number in range(scores.shape[1]):
+        levels = np.quantile(scores[truth == number, number], 1 - _LEVELS)
+        shares.append(((sample[:, number, None] > levels).mean(0) / _LEVELS).mean())
+    return np.array(shares)
+
+# %% ../../nbs/03_siamese.ipynb #63a0251b
+_COVERED_FROM = 0.75
+
+
+def explain_sample(examples: Examples) -> np.ndarray:
+    "For each nucleus of the sample, the class that it is most like, or `other`."
+    scores = likeness(examples)
+    shares = class_shares(examples, scores)
+    sample = examples.table[examples.table.sampled]
+    from_the_top = 1 - rankdata(scores[examples.table.sampled], axis=0) / len(sample)
+    remoteness = from_the_top / (shares + 1 / len(sample))  # below 1 within the class
+    labels = np.array(examples.classes, object)[remoteness.argmin(1)]
+
+    marks = np.bincount(examples.truth + 1)[1:]
+    generous_shares = shares * (1 + 1 / np.sqrt(marks))
+    looks = examples.looks.reindex(index=examples.classes, columns=sample.shipped.unique(), fill_value=0)
+    for cell_type, rows in sample.groupby("shipped").indices.items():
+        within_type = looks[cell_type].to_numpy() * len(sample) / len(rows)
+        if generous_shares @ within_type < _COVERED_FROM:
+            nearest = remoteness[rows].min(1)
+            labels[rows[nearest >= np.quantile(nearest, shares @ within_type)]] = OTHER
+    return np.where(sample.label.isin([*examples.classes, OTHER]), sample.label, labels)
+
+# %% ../../nbs/03_siamese.ipynb #607f36f9
+LINEAR = "linear"
+_OTHER_ODDS = 2.0  # a nucleus in doubt is better left alone
+
+
+def _odds(counts: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    "Odds for classes with these counts: each group gets the root of its count, shared out by the roots of its own."
+    roots = pd.Series(np.sqrt(counts))
+    return np.array(
+        np.sqrt((roots**2).groupby(groups).transform("sum")) * roots / roots.groupby(groups).transform("sum")
+    )
+
+
+@dataclass
+class LinearClassifier:
+    "The default classifier. Its inputs are profiles."
+
+    model: Softmax
+    columns: tuple[str, ...]  # the class of each of the model's columns; `other` may have several
+    groups: tuple[str, ...]  # for each of `classes`, the cell type that it mostly looks like, or `other`
+    unknown_below: float = -1.0
+    backbone: str = LINEAR
+    crop_px: int = 0
+
+    @classmethod
+    def fit(cls, examples: Examples, explained: np.ndarray) -> LinearClassifier:
+        "Learn from the marks, and from what `explain_sample` said of the sample."
+        table = examples.table
+        weights = np.where(table.label == OTHER, 1.0, 0.0)
+        unmarked_other = np.flatnonzero(table.sampled)[explained == OTHER]
+        weights[unmarked_other] = np.maximum(weights[unmarked_other], _SAMPLE_WEIGHT)
+        others = pd.get_dummies(table.shipped.where(weights > 0)).mul(weights, axis=0)
+
+        is_of_class = examples.truth[:, None] == np.arange(len(examples.classes))
+        marks = is_of_class.sum(0)
+        targets = np.hstack([is_of_class * np.sqrt(marks.mean() / marks), others.to_numpy(float)])
+        used = targets.any(1)
+        model = Softmax.fit(examples.profiles[used], targets[used], examples.trust)
+
+        groups = list(examples.looks.idxmax(axis=1)[examples.classes])
+        counts = [*((explained == name).sum() for name in examples.classes), *(others > 0).sum()]
+        odds = _odds(np.array(counts) + 1, np.array([*groups, *(f"{OTHER} {name}" for name in others)]))
+        odds[len(groups) :] *= _OTHER_ODDS
+        model.shift(np.log(odds / targets.sum(0)))
+        return cls(model, (*examples.classes, *[OTHER] * others.shape[1]), (*groups, *[OTHER][: others.shape[1]]))
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.columns))
+
+    def embed(self, profiles: np.ndarray) -> np.ndarray:
+        "A point for each nucleus, near those that are called alike."
+        return self.model.logits(profiles)
+
+    def chances(self, profiles: np.ndarray) -> np.ndarray:
+        "The probability of each of `classes`."
+        return softmax(self.model.logits(profiles), axis=1) @ np.equal.outer(self.columns, self.classes)
+
+    def __call__(self, profiles: np.ndarray, support: np.ndarray | float = 1.0) -> pd.DataFrame:
+        "Each nucleus's `label`, `nearest` class and `confidence`. `support` reweighs the classes within a group."
+        chances = self.chances(profiles)
+        same_group = np.equal.outer(self.groups, self.groups)
+        of_group = chances @ same_group
+        within = np.where(same_group[of_group.argmax(1)], (chances * support).clip(1e-30), 0)
+        sureness = of_group.max(1)
+        nearest = np.array(self.classes, object)[within.argmax(1)]
+        label = np.where(sureness < self.unknown_below, UNKNOWN, nearest)
+        confidence = (sureness * within.max(1) / within.sum(1)).clip(max=1)
+        return pd.DataFrame({"label": label, "nearest": nearest, "confidence": confidence})
 
 # %% ../../nbs/03_siamese.ipynb #2f79123d
 DESCRIPTORS = "descriptors"
@@ -91,27 +250,29 @@ def random_triplets(anchors: np.ndarray, truth: np.ndarray, rng: np.random.Gener
 # %% ../../nbs/03_siamese.ipynb #f818096d
 def mined_triplet_loss(embeddings: torch.Tensor, truth: torch.Tensor, margin: float) -> torch.Tensor:
     "The mean triplet loss over all the triplets in a batch that have any."
-    distance, same = torch.cdist(embeddings, embeddings), truth[:, None] == truth
+    distance = torch.cdist(embeddings, embeddings)
+    same = truth[:, None] == truth
     anchor, positive = (same & ~torch.eye(len(truth), dtype=torch.bool, device=same.device)).nonzero().T
     losses = F.relu(distance[anchor, positive, None] - distance[anchor] + margin) * ~same[anchor]
     return losses.sum() / losses.count_nonzero().clamp(min=1)
 
 # %% ../../nbs/03_siamese.ipynb #d2dd3288
+_SHARPNESS = 8
+
+
 def train_embedder(
     inputs: np.ndarray, truth: np.ndarray, backbone: str, settings: SpreadSettings, study: StudySettings
 ) -> Embedder:
     "An embedder in which the classes in `truth` lie apart."
     torch.manual_seed(study.seed)
-    rng, device, counts = np.random.default_rng(study.seed), pick_device(study.device), torch.tensor(np.bincount(truth))
-    embedder, x, y = (
-        Embedder(backbone, inputs, settings.dimensions).to(device),
-        torch.from_numpy(inputs),
-        torch.from_numpy(truth).to(device),
-    )
-    directions, weights = (
-        F.normalize(torch.randn(len(counts), settings.dimensions), dim=1).to(device),
-        (1 / counts.clamp(min=1)).to(device),
-    )
+    rng = np.random.default_rng(study.seed)
+    device = pick_device(study.device)
+    embedder = Embedder(backbone, inputs, settings.dimensions).to(device)
+    x = torch.from_numpy(inputs)
+    y = torch.from_numpy(truth).to(device)
+    counts = torch.tensor(np.bincount(truth))
+    directions = F.normalize(torch.randn(len(counts), settings.dimensions), dim=1).to(device)
+    weights = (1 / counts.clamp(min=1)).to(device)
     learner = Learner(torch.optim.Adam(embedder.parameters(), settings.learning_rate, fused=True))
     batches = math.ceil(len(truth) / settings.batch_size)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(learner.optimiser, settings.epochs * batches)
@@ -124,10 +285,10 @@ def train_embedder(
             loss = F.triplet_margin_loss(anchor, positive, negative, settings.margin)
         else:
             loss = mined_triplet_loss(embeddings, y[rows], settings.margin)
-        return loss + settings.class_loss * F.cross_entropy(8 * embeddings @ directions.T, y[rows], weights)
+        return loss + settings.class_loss * F.cross_entropy(_SHARPNESS * embeddings @ directions.T, y[rows], weights)
 
     embedder.train()
-    for _ in tqdm(range(settings.epochs), "Embedding", unit="epoch", leave=False, delay=3):
+    for _ in progress(range(settings.epochs), "Embedding", "epoch"):
         for anchors in np.array_split(rng.permutation(len(truth)), batches):
             learner.step(loss_of, anchors)
             schedule.step()
@@ -154,7 +315,11 @@ class Classifier:
         embedder = train_embedder(inputs, truth, backbone, settings, study)
         sums = np.eye(len(classes))[truth].T @ embedder.embed(inputs)
         centroids = sums / np.linalg.norm(sums, axis=1, keepdims=True)
-        return cls(embedder, backbone, inputs.shape[1] if inputs.ndim == 4 else 0, tuple(map(str, classes)), centroids)
+        crop_px = inputs.shape[1] if inputs.ndim == 4 else 0
+        return cls(embedder, backbone, crop_px, tuple(map(str, classes)), centroids)
+
+    def embed(self, inputs: np.ndarray) -> np.ndarray:
+        return self.embedder.embed(inputs)
 
     def __call__(self, inputs: np.ndarray) -> pd.DataFrame:
         "Each nucleus's `label`, `nearest` class, cosine to it (`confidence`), and its `lead` over the next."
@@ -175,16 +340,17 @@ def cluster_scores(embeddings: np.ndarray, labels: np.ndarray) -> dict[str, floa
     from sklearn import metrics
     from sklearn.neighbors import NearestNeighbors
 
-    x, y = embeddings[labels != UNKNOWN], labels[labels != UNKNOWN].astype(str)
-    names = ("silhouette", "Davies-Bouldin", "Calinski-Harabasz", "5-NN consistency")
+    x = embeddings[labels != UNKNOWN]
+    y = labels[labels != UNKNOWN].astype(str)
+    scorers = {
+        "silhouette": metrics.silhouette_score,
+        "Davies-Bouldin": metrics.davies_bouldin_score,
+        "Calinski-Harabasz": metrics.calinski_harabasz_score,
+    }
     if not 1 < len(set(y)) < len(y) - 5:
-        return dict.fromkeys(names, math.nan)
+        return dict.fromkeys([*scorers, "5-NN consistency"], math.nan)
     agree = y[NearestNeighbors(n_neighbors=5).fit(x).kneighbors(return_distance=False)] == y[:, None]
-    scores = [
-        score(x, y)
-        for score in (metrics.silhouette_score, metrics.davies_bouldin_score, metrics.calinski_harabasz_score)
-    ]
-    return dict(zip(names, map(float, [*scores, agree.mean()]), strict=True))
+    return {name: float(score(x, y)) for name, score in scorers.items()} | {"5-NN consistency": float(agree.mean())}
 
 # %% ../../nbs/03_siamese.ipynb #fbc44dad
 def held_out_calls(
