@@ -13,9 +13,8 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from ..core.threads import usable_cores
 from ..files import content_digest, shipped
-from ..nets.int8 import load_int8
+from ..nets.int8 import int8_threads, load_int8
 from ..slides.batch import read_ahead
 from ..slides.reading import Slide
 from ..slides.stain import optical_density
@@ -93,7 +92,7 @@ def type_nuclei(slide: Slide, xy_px: np.ndarray, weights: Path | None = None) ->
     xy_um = ((np.reshape(xy_px, (-1, 2)) - slide.origin_px) * slide.mpp).clip(0, size_um)
     squares = list(pd.DataFrame((xy_um - xy_um.min(0, initial=np.inf)) // _SQUARE_UM).groupby([0, 1]).indices.values())
     look = partial(_look, slide, weights or shipped(CELL_TYPE_WEIGHTS))
-    answers = read_ahead(look, (xy_um[rows] for rows in squares), usable_cores() if len(squares) > 1 else 0)
+    answers = read_ahead(look, (xy_um[rows] for rows in squares), int8_threads() if len(squares) > 1 else 0)
     logits = np.empty((len(xy_um), len(CELL_TYPES)), "f4")
     features = np.empty((len(xy_um), FEATURE_WIDTH), "f2")
     blur_um = np.empty(len(xy_um), "f4")

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
 # %% auto #0
 __all__ = ['CRITERIA', 'STEPS', 'SCORE_COLUMNS', 'GRADE_COLOURS', 'SCALE_VERSION', 'NOTTINGHAM', 'criteria', 'Scale',
-           'nottingham', 'Reference', 'Pleomorphism', 'score_tumour', 'draw_scale', 'draw_sizes', 'fit_scale',
-           'out_of_fold_scores', 'scale_file', 'save_scale', 'load_scale', 'agreement', 'score_nuclei', 'score_map']
+           'nottingham', 'scan_medians', 'scan_factor', 'Reference', 'Pleomorphism', 'score_tumour', 'draw_scale',
+           'draw_sizes', 'fit_scale', 'out_of_fold_scores', 'scale_file', 'save_scale', 'load_scale', 'agreement',
+           'score_nuclei', 'score_map']
 
 # %% ../../nbs/08_pleomorphism.ipynb #c3a9b41e
 CRITERIA = ("size_um2", "variation_um2", "nucleoli_share")
@@ -110,13 +111,34 @@ def _why_no_score(flaws: np.ndarray, is_tumour: np.ndarray, settings: Pleomorphi
     return ""
 
 # %% ../../nbs/08_pleomorphism.ipynb #ed96244f
+_SCAN_EFFECTS = pd.DataFrame(
+    {"typical": [1.41, 0.47, 0.196], "exponent": [0.09, 0.35, 0.23]}, ["density", "blur_um", "chromatin_variation"]
+)
+_LARGEST_SCAN_FACTOR = 1.25
+
+
+def scan_medians(tumour: pd.DataFrame) -> pd.Series:
+    "The stain's density, the blur and the contrast of chromatin, in the median nucleus; NaN where not measured."
+    measured = tumour.reindex(columns=["haematoxylin", "eosin", "blur_um", "chromatin_variation"])
+    return measured.assign(density=measured.haematoxylin + measured.eosin)[_SCAN_EFFECTS.index].median()
+
+
+def scan_factor(tumour: pd.DataFrame) -> float:
+    "How many times larger these nuclei look than they would in a typical stain and scan."
+    medians = scan_medians(tumour)
+    if not (medians > 0).all():
+        return 1.0
+    factor = np.prod((medians / _SCAN_EFFECTS.typical) ** _SCAN_EFFECTS.exponent)
+    return float(np.clip(factor, 1 / _LARGEST_SCAN_FACTOR, _LARGEST_SCAN_FACTOR))
+
+# %% ../../nbs/08_pleomorphism.ipynb #21834ccc
 _NORMAL_OVER_LYMPHOCYTES = 1.2
 
 
 class Reference(NamedTuple):
     "What the tumour's nuclei are compared with."
 
-    source: str  # "normal", "lymphocytes" or "fixed"
+    source: str  # "normal", "lymphocytes", "typical" or "fixed"; empty for a fitted scale
     area_um2: float  # the mean area of normal nuclei, measured or assumed
     nuclei: pd.DataFrame  # those that were measured for it
 
@@ -124,18 +146,18 @@ class Reference(NamedTuple):
 def _reference(
     usable: pd.DataFrame, normal: pd.DataFrame | None, mpp: float, settings: PleomorphismSettings
 ) -> Reference:
-    if settings.scale == "nottingham" and settings.reference != "fixed" and normal is not None:
+    if settings.scale != "nottingham":
+        return Reference("", np.nan, usable[:0])
+    if settings.reference == "fixed":
+        return Reference("fixed", settings.normal_um2, usable[:0])
+    if normal is not None and len(normal):
         epithelium = normal[normal.cell_type.isin(["tumour", "epithelial"]) & (_flaws(normal, mpp, settings) == "")]
         if len(epithelium) >= settings.min_nuclei:
             return Reference("normal", float(criteria(epithelium)[0]), epithelium)
     lymphocytes = usable[usable.cell_type == "lymphocyte"]
-    if (
-        settings.scale == "nottingham"
-        and settings.reference == "lymphocytes"
-        and len(lymphocytes) >= settings.min_nuclei
-    ):
+    if settings.reference == "lymphocytes" and len(lymphocytes) >= settings.min_nuclei:
         return Reference("lymphocytes", _NORMAL_OVER_LYMPHOCYTES * float(criteria(lymphocytes)[0]), lymphocytes)
-    return Reference("fixed", settings.normal_um2, usable[:0])
+    return Reference("typical", settings.normal_um2 * scan_factor(usable[usable.cell_type == "tumour"]), usable[:0])
 
 # %% ../../nbs/08_pleomorphism.ipynb #adc541bc
 _FIELD_SIDES_UM = (250, 125, 62, 31)
@@ -234,7 +256,7 @@ def score_tumour(
     is_tumour = (nuclei.cell_type == "tumour").to_numpy(bool)
     usable = nuclei[flaws == ""]
     tumour = usable[usable.cell_type == "tumour"]
-    reference = _reference(usable, normal if normal is not None and len(normal) else None, mpp, settings)
+    reference = _reference(usable, normal, mpp, settings)
     scale = nottingham(settings, reference.area_um2) if settings.scale == "nottingham" else load_scale(settings.scale)
     row = _NO_SCORE | {"reason": _why_no_score(flaws, is_tumour, settings)}
     row |= {"n_tumour": len(tumour), "blur_um": float(nuclei.blur_um.dropna().median())}
@@ -275,7 +297,7 @@ def draw_sizes(ax: Axes, result: Pleomorphism) -> None:
     "The areas of the counted nuclei, beside the reference and the steps."
     normal_um2 = result.reference.area_um2
     area_um2 = result.counted.area_um2.to_numpy(float)
-    largest_um2 = max(3 * normal_um2, np.percentile(area_um2, 99) if len(area_um2) else 0)
+    largest_um2 = max(3 * result.settings.normal_um2, np.percentile(area_um2, 99) if len(area_um2) else 0)
     ax.hist(area_um2, np.linspace(0, largest_um2, 40), color="#BBBBBB")
     if not result.reason:
         ax.axvline(result.row["size_um2"], color="black", label=f"mean, {result.row['size_um2']:.0f}")

@@ -13,9 +13,8 @@ import cv2
 import numpy as np
 import shapely
 
-from ..core.threads import usable_cores
 from ..files import content_digest, digest, shipped
-from ..nets.int8 import load_int8
+from ..nets.int8 import int8_threads, load_int8
 from ..settings import TumourSettings
 from .batch import read_ahead
 from .reading import Slide
@@ -65,7 +64,7 @@ def _slide_logits(overview: np.ndarray, tissue: np.ndarray) -> np.ndarray:
         return tumour_logits(padded[None, rows, columns])[0, _MARGIN_CELLS:-_MARGIN_CELLS, _MARGIN_CELLS:-_MARGIN_CELLS]
 
     logits = np.zeros(shape, "f4")
-    for tile, tile_logits in zip(tiles, read_ahead(answer, tiles, usable_cores()), strict=True):
+    for tile, tile_logits in zip(tiles, read_ahead(answer, tiles, int8_threads()), strict=True):
         logits[tile] = tile_logits
     smooth = partial(cv2.GaussianBlur, ksize=(0, 0), sigmaX=_SMOOTHING_UM / FINDER_MPP / _CELL_PX)
     logits = smooth(logits * share) / (smooth(share) + 1e-6)
@@ -124,7 +123,7 @@ def _confirmed(slide: Slide, proposed: np.ndarray, logits: np.ndarray) -> np.nda
     best_first = np.lexsort([-logits[y, x], -depth_um.clip(max=_PROBE_UM / 2)])
     squares, firsts = np.unique(square[best_first], return_index=True)
     centres_um = (np.column_stack([x, y])[best_first[firsts]] + 0.5) * OVERVIEW_MPP
-    shown = np.fromiter(read_ahead(partial(_shows_tumour_nuclei, slide), centres_um, usable_cores()), bool)
+    shown = np.fromiter(read_ahead(partial(_shows_tumour_nuclei, slide), centres_um, int8_threads()), bool)
     confirmed = np.zeros_like(proposed)
     confirmed[y, x] = np.isin(square, squares[shown])
     return proposed & _closed(confirmed, 2.2 * side_px * OVERVIEW_MPP)
@@ -188,6 +187,7 @@ def tumour_digest() -> str:
 def find_tumour(slide: Slide, settings: TumourSettings | None = None) -> Tumour:
     "The invasive carcinoma in an H&E slide of the breast."
     settings = settings or TumourSettings()
+    slide.require_he()
     size_um = slide.size_px * slide.mpp
     if size_um.prod() / 1e6 < settings.whole_field_mm2 or size_um.min() < _NARROWEST_UM:
         whole = shapely.box(*slide.origin_px, *(slide.origin_px + slide.size_px))
