@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['app', 'Slides', 'Out', 'Recipe', 'Device', 'Seed', 'Workers', 'Scheduler', 'SettingsFile', 'Mpp', 'SlideMpp',
            'MovedEncoder', 'Replace', 'Rules', 'Marks', 'Columns', 'Labels', 'demo', 'init', 'run', 'features',
-           'cohort', 'evaluate', 'train', 'predict', 'nuclei', 'case', 'public', 'main']
+           'cohort', 'evaluate', 'train', 'predict', 'nuclei', 'review', 'case', 'public', 'main']
 
 # %% ../nbs/lib/cli.ipynb #8ef8f470
 import sys
@@ -276,6 +276,18 @@ def nuclei(
     )
 
 # %% ../nbs/lib/cli.ipynb #e5ae0edb
+@app.command()
+def review(
+    files: Annotated[list[Path], Argument(help="Samples that you reviewed and exported in QuPath, or a folder.")],
+    out: Out,
+    settings: SettingsFile = None,
+) -> None:
+    "Work out the precision of the labels, from samples reviewed in QuPath."
+    from pleo_stage.reports.review import review
+
+    print(review(files, out, _settings(locals())).to_string(index=False))
+
+
 @app.command()
 def case(
     model: Annotated[Path, Argument(help="A folder that train wrote.")],

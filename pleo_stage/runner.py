@@ -13,18 +13,18 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from .files import InputError, PathLike, counted, read_json, remove, shipped, write_json
-from .reports.page import Page, without_folders
+from .core.progress import UNWATCHED
+from .files import InputError, PathLike, shipped
+from .reports.front_page import record_failure
 from .settings import suggest
-from .study.chapter import COHORT_CELL
+from .study.chapter import COHORT_CELL, write_index
 from .study.folder import CHAPTERS, Study
 
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'chapter_named', 'plan_runs', 'run_chapter', 'write_index', 'run_study']
+__all__ = ['log', 'chapter_named', 'plan_runs', 'run_chapter', 'run_study']
 
 # %% ../nbs/lib/runner.ipynb #516838f7
 def chapter_named(name: str) -> str:
@@ -75,11 +75,17 @@ def plan_runs(study: Study, notebooks: Iterable[str] = (), cohort: str | None = 
     return runs
 
 # %% ../nbs/lib/runner.ipynb #0a1ff4c2
-def run_chapter(study: Study, chapter: str, cohort: str, overrides: dict[str, Any]) -> str:
-    "Run one chapter under papermill. Returns its error, or an empty string."
+_UNWATCHED = f"""
+import os
+from pleo_stage.reports.notebook import stop_showing
+os.environ["{UNWATCHED}"] = "1"
+stop_showing()
+"""
+
+
+def _cohort_part(chapter: str) -> Any:
+    "A notebook with a chapter's parameters and its cohort part."
     import nbformat
-    import papermill
-    from traitlets.config import Config
 
     notebook = nbformat.read(shipped("nbs") / f"{chapter}.ipynb", 4)
     parameters = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
@@ -87,67 +93,63 @@ def run_chapter(study: Study, chapter: str, cohort: str, overrides: dict[str, An
         raise InputError(
             f"{chapter}.ipynb has no cell tagged 'parameters', so it would ignore the cohort. Tag it again."
         )
-    unwatched = nbformat.v4.new_code_cell("import os; os.environ['PLEO_STAGE_UNWATCHED'] = '1'")  # see core/progress
-    notebook.cells = [*parameters, unwatched, *(cell for cell in notebook.cells if COHORT_CELL.match(cell.source))]
-    logging.getLogger("papermill").setLevel(logging.ERROR)  # or it would print the kernel's progress a second time
-    values = {"cohort": cohort, "study": str(study.folder), "overrides": overrides}
-    try:
-        with tempfile.TemporaryDirectory() as private:
-            # Talk to the kernel through a private socket file, not a port, where the system has them.
-            channel = {"transport": "ipc", "ip": f"{private}/kernel"} if os.name == "posix" else {}
-            papermill.execute_notebook(
-                notebook, None, values, progress_bar=False, log_output=True, cwd=study.folder,
-                stdout_file=sys.stderr, stderr_file=sys.stderr,
-                config=Config({"KernelManager": channel}), shutdown_kernel="immediate",
-            )  # fmt: skip
-    except Exception as error:
-        message = (
-            f"{error.ename}: {error.evalue}" if isinstance(error, papermill.PapermillExecutionError) else repr(error)
+    cohort_part = [cell for cell in notebook.cells if COHORT_CELL.match(cell.source)]
+    notebook.cells = [*parameters, nbformat.v4.new_code_cell(_UNWATCHED), *cohort_part]
+    return notebook
+
+
+def _execute(notebook: Any, parameters: dict[str, Any], folder: Path) -> None:
+    import papermill
+    from traitlets.config import Config
+
+    logging.getLogger("papermill").setLevel(logging.ERROR)  # or it would print the kernel's output a second time
+    with tempfile.TemporaryDirectory() as private:
+        # Talk to the kernel through a private socket file, not a port, where the system has them.
+        channel = {"transport": "ipc", "ip": f"{private}/kernel"} if os.name == "posix" else {}
+        papermill.execute_notebook(
+            notebook,
+            None,
+            parameters,
+            cwd=folder,
+            progress_bar=False,
+            log_output=True,
+            stdout_file=sys.stderr,
+            stderr_file=sys.stderr,
+            config=Config({"KernelManager": channel}),
+            shutdown_kernel="immediate",
         )
-        report = study.folder / "reports" / cohort / chapter
-        remove(report.with_suffix(".html"))
-        remove(report)
-        write_json(report / "summary.json", {"error": without_folders(message.removeprefix("InputError: "))})
-        return message.removeprefix("InputError: ")
-    return ""
+
+
+def run_chapter(study: Study, chapter: str, cohort: str, overrides: dict[str, Any]) -> str:
+    "Run one chapter under papermill. Returns its error, or an empty string."
+    from papermill import PapermillExecutionError
+
+    notebook = _cohort_part(chapter)
+    try:
+        _execute(notebook, {"cohort": cohort, "study": str(study.folder), "overrides": overrides}, study.folder)
+    except PapermillExecutionError as error:
+        message = error.evalue if error.ename == "InputError" else f"{error.ename}: {error.evalue}"
+    except Exception as error:  # the kernel died, or could not start
+        message = repr(error)
+    else:
+        return ""
+    record_failure(study.folder / "reports" / cohort / f"{chapter}.html", message)
+    return message
 
 # %% ../nbs/lib/runner.ipynb #a5660d85
-def write_index(study: Study) -> Path:
-    "`reports/index.html`, from the summary that each report left."
-    rows, reports = [], study.folder / "reports"
-    for chapter, about in CHAPTERS.items():
-        for cohort in study.settings.cohorts:
-            if (path := reports / cohort / chapter / "summary.json").exists():
-                summary = read_json(path)
-                link = "" if "error" in summary else quote(f"{cohort}/{chapter}.html")
-                lead = summary["lead"] if link else f"Failed: {summary['error']}"
-                rows.append(
-                    summary | {"title": f"{chapter[:2]} {about.title}", "cohort": cohort, "link": link, "lead": lead}
-                )
-    report = Page(reports / "index.html", "Breast cancer H&E study", any(row.get("generated") for row in rows))
-    cohorts = [name for name in study.settings.cohorts if any(row["cohort"] == name for row in rows)]
-    grid = {
-        title: {row["cohort"]: row for row in rows if row["title"] == title} for title in (row["title"] for row in rows)
-    }
-    failed = sum(not row["link"] for row in rows)
-    report.text(
-        f"{counted(len(rows) - failed, 'report')} on {counted(len(cohorts), 'cohort')}."
-        + f" {failed} failed." * bool(failed)
-    )
-    report.add("index", rows=rows, cohorts=cohorts, grid=grid)
-    report.made_with("Study", study.settings.study.model_dump(include={"recipe", "seed"}))
-    return report.save()
-
-
 def run_study(
     folder: PathLike | None = None, notebooks: Iterable[str] = (), cohort: str | None = None, **overrides: Any
 ) -> bool:
     "Run chapters and write the front page. Returns whether they all succeeded."
-    study, errors = Study(folder, **overrides), []
+    study = Study(folder, **overrides)
+    all_succeeded = True
     for chapter, name in plan_runs(study, notebooks, cohort):
         log.info(f"{chapter} on {name}")
         started = time.monotonic()
-        errors.append(run_chapter(study, chapter, name, overrides))
-        log.info(f"  failed: {errors[-1]}" if errors[-1] else f"  done in {time.monotonic() - started:.0f} s")
+        if error := run_chapter(study, chapter, name, overrides):
+            log.error(f"  failed: {error}")
+            all_succeeded = False
+        else:
+            log.info(f"  done in {time.monotonic() - started:.0f} s")
     log.info(f"Open {write_index(study)}")
-    return not any(errors)
+    return all_succeeded

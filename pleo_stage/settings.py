@@ -170,7 +170,7 @@ class ClassSettings(Section):
 
 
 class SpreadSettings(Section):
-    backbones: Annotated[Names, Field(min_length=1)] = ("descriptors",)
+    backbones: Annotated[Names, Field(min_length=1)] = ("linear",)
     unmarked: int = Field(default=2000, ge=0)
     review_size: Count = 20
     dimensions: Count = 128

@@ -292,7 +292,9 @@ def claim(
     with holding(folder, maker) as outputs:
         before = claimed()
         sources = [*inputs, *(slide.path for slide in by_id.values())]
-        _refuse_clashes(outputs, [name for names in before.values() for name in names], sources)
+        reports = {f"report {name}" for name in before[""]}  # a page brings its figures and tables
+        attached = [name for name, entry in outputs.entries.items() if entry.group in reports]
+        _refuse_clashes(outputs, [*itertools.chain(*before.values()), *attached], sources)
         if made_with and not replace:
             _refuse_other_settings(outputs, _settings_of_others(outputs, for_slides), made_with)
         _begin(outputs, before, by_id, made_with or {}, replace)

@@ -13,16 +13,17 @@ from typing import TypeVar
 from tqdm import tqdm
 
 # %% auto #0
-__all__ = ['Item', 'progress']
+__all__ = ['Item', 'UNWATCHED', 'progress']
 
 # %% ../../nbs/lib/core/progress.ipynb #e63cd755
 Item = TypeVar("Item")
+UNWATCHED = "PLEO_STAGE_UNWATCHED"  # set in the notebooks that `pleo-stage run` executes
 
 
 def progress(items: Iterable[Item], title: str, unit: str = "step", total: int | None = None) -> Iterable[Item]:
     "`items`, with a progress bar."
     in_notebook = "ipykernel" in sys.modules
-    watched = sys.stderr.isatty() or (in_notebook and "PLEO_STAGE_UNWATCHED" not in os.environ)
+    watched = sys.stderr.isatty() or (in_notebook and UNWATCHED not in os.environ)
     seconds = 1 if watched else 30
     stream = sys.stdout if in_notebook else sys.stderr
     return tqdm(items, title, total, unit=unit, file=stream, leave=False, delay=2 * seconds, mininterval=seconds)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from ..core.outputs import replacing
 from ..core.palette import PALETTE
 from ..core.plots import panels, styled
 from ..core.tables import write_csv
@@ -24,6 +25,7 @@ from .pleomorphism import pleomorphism_results
 from .segmentation import segmentation_results
 from .spreading import backbone_results, matching_results, spreading_results
 from .stage import published_results, staging_results
+from .tumour import tumour_results
 from ..settings import suggest
 
 log = logging.getLogger("pleo_stage")
@@ -78,6 +80,7 @@ def rebuild(data: Path, out: Path, only: Iterable[str] = ()) -> None:
         parts: dict[str, Callable[[], Tables]] = {
             "published": lambda: published_results(data),
             "segmentation": lambda: segmentation_results(data),
+            "tumour": lambda: tumour_results(data),
             "matching": lambda: matching_results(data, Path(scratch, "nucls")),
             "spreading": lambda: spreading_results(dotted()),
             "backbones": lambda: backbone_results(dotted()),
@@ -89,7 +92,9 @@ def rebuild(data: Path, out: Path, only: Iterable[str] = ()) -> None:
         for unknown in set(only) - parts.keys():
             raise InputError(f"There is no part '{unknown}'. {suggest(unknown, parts)}")
         for part in list(only) or parts:
-            for name, table in parts[part]().items():
-                write_csv(table.round(4), out / part / f"{name}.csv")
-                _plot(name, table, out / part / f"{name}.png")
-                log.info(f"\n{part}/{name}\n{table.round(3).to_string(index=False)}")
+            tables = parts[part]()
+            with replacing(out / part, "public") as folder:
+                for name, table in tables.items():
+                    write_csv(table.round(4), folder / f"{name}.csv")
+                    _plot(name, table, folder / f"{name}.png")
+                    log.info(f"\n{part}/{name}\n{table.round(3).to_string(index=False)}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import copy
 import html
+import os
 import re
 import sys
 import warnings
@@ -16,13 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from ..core.cache import check_exported
+from ..core.progress import UNWATCHED
 from ..files import InputError, show_log
+from ..reports.front_page import write_front_page
 from ..reports.page import Report
 from ..settings import CohortSettings, Settings
 from .folder import CHAPTERS, Study
 
 # %% auto #0
-__all__ = ['COHORT_CELL', 'Chapter', 'open_chapter']
+__all__ = ['COHORT_CELL', 'write_index', 'Chapter', 'open_chapter']
 
 # %% ../../nbs/lib/study/chapter.ipynb #28340181
 _PARAMETERS = ("cohort", "study", "overrides", "train_cohort", "patient")
@@ -49,6 +52,13 @@ def _forget_results() -> None:
         assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         for name in assigned.difference(_PARAMETERS):
             _notebook().pop(name, None)
+
+# %% ../../nbs/lib/study/chapter.ipynb #64c433b5
+def write_index(study: Study) -> Path:
+    "Write `reports/index.html`."
+    titles = {name: about.title for name, about in CHAPTERS.items()}
+    made_with = study.settings.study.model_dump(include={"recipe", "seed"})
+    return write_front_page(study.folder / "reports", titles, study.settings.cohorts, made_with)
 
 # %% ../../nbs/lib/study/chapter.ipynb #d872d95d
 class Chapter:
@@ -104,9 +114,12 @@ class Chapter:
 
     def save(self) -> None:
         "Write the report. The last one stays in place until this one is whole."
-        if not any(block["kind"] == "lead" for block in self.report.blocks):
+        if not self.report.findings:
             raise InputError("The report has no result yet, and is not saved. Run the cells above this one first.")
-        print(f"The report is saved as {self.report.save().relative_to(self._study.folder)}.")
+        path = self.report.save()
+        if UNWATCHED not in os.environ:  # `pleo-stage run` writes the front page once, at its end
+            write_index(self._study)
+            print(f"The report is saved as {path.relative_to(self._study.folder)}.")
 
     def __repr__(self) -> str:
         recipe = self._study.settings.study.recipe
