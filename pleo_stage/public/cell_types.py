@@ -20,7 +20,7 @@ from ..settings import NucleiSettings
 from ..slides.reading import Slide, find_slides
 
 # %% auto #0
-__all__ = ['site_of', 'held_out_weights', 'typed_nuclei', 'type_scores', 'cell_type_results']
+__all__ = ['site_of', 'held_out_weights', 'typed_nuclei', 'type_scores', 'nucls_calls', 'cell_type_results']
 
 # %% ../../nbs/lib/public/cell_types.ipynb #c6df6943
 def site_of(patient_id: str) -> str:
@@ -84,7 +84,8 @@ def _m2c_calls(folder: Path) -> pd.DataFrame:
     return pd.concat(calls, ignore_index=True)
 
 
-def _nucls_calls(folder: Path) -> pd.DataFrame:
+def nucls_calls(folder: Path) -> pd.DataFrame:
+    "The `truth` of each box of NuCLS, and what the shipped network `called` it."
     boxes = pd.read_csv(folder / "nuclei.csv")
     boxes = boxes.assign(truth=boxes["class"].map(_NUCLS_TYPES)).dropna(subset="truth")
     calls = []
@@ -104,7 +105,7 @@ def cell_type_results(data: Path) -> Tables:
         "BRCA-M2C": m2c,
         "BRCA-M2C, site A8": m2c[in_a8],
         "BRCA-M2C, other sites": m2c[~in_a8],
-        "NuCLS": _nucls_calls(data / "nucls"),
+        "NuCLS": nucls_calls(data / "nucls"),
     }
     scores = pd.DataFrame([{"set": name} | type_scores(calls) for name, calls in groups.items() if len(calls)])
     return {"scores": scores, "brca_m2c_confusion": pd.crosstab(m2c.truth, m2c.called).reset_index()}

@@ -119,8 +119,8 @@ def _confirmed(slide: Slide, proposed: np.ndarray, logits: np.ndarray) -> np.nda
     y, x = np.nonzero(proposed)
     side_px = max(_LEAST_SQUARE_UM / OVERVIEW_MPP, np.sqrt(len(y) / _MOST_PROBES))
     square = (y // side_px * proposed.shape[1] + x // side_px).astype(int)
-    depth_um = cv2.distanceTransform(np.uint8(proposed), cv2.DIST_L2, 3)[y, x] * OVERVIEW_MPP
-    best_first = np.lexsort([-logits[y, x], -depth_um.clip(max=_PROBE_UM / 2)])
+    depth_px = cv2.distanceTransform(np.uint8(proposed), cv2.DIST_L2, 3)[y, x]
+    best_first = np.lexsort([-logits[y, x], -depth_px.clip(max=_PROBE_UM / 2 / OVERVIEW_MPP)])  # a probe should fit
     squares, firsts = np.unique(square[best_first], return_index=True)
     centres_um = (np.column_stack([x, y])[best_first[firsts]] + 0.5) * OVERVIEW_MPP
     shown = np.fromiter(read_ahead(partial(_shows_tumour_nuclei, slide), centres_um, int8_threads()), bool)
@@ -129,19 +129,16 @@ def _confirmed(slide: Slide, proposed: np.ndarray, logits: np.ndarray) -> np.nda
     return proposed & _closed(confirmed, 2.2 * side_px * OVERVIEW_MPP)
 
 # %% ../../nbs/lib/slides/tumour.ipynb #e5411466
-_ROUNDING_UM = 40.0
-
-
 def _outline(slide: Slide, mask: np.ndarray) -> shapely.MultiPolygon:
     "The shape of `mask` in level-0 pixels."
     fine = cv2.resize(np.uint8(mask), None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
     rings, _ = cv2.findContours(fine, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-    shape = shapely.Polygon()
-    for ring in rings:
-        if len(ring) >= 3:
-            shape = shape.symmetric_difference(shapely.Polygon(ring[:, 0] + 0.5).buffer(0))
-    shape = shape.buffer(0.5, quad_segs=1).simplify(1.0)
-    shape = shapely.transform(shape, lambda xy: (slide.origin_px + xy * OVERVIEW_MPP / 2 / slide.mpp).round())
+    shape = shapely.build_area(
+        shapely.node(shapely.MultiLineString([ring[[*range(len(ring)), 0], 0] for ring in rings]))
+    )
+    shape = shape.buffer(0.5, quad_segs=1).simplify(1.0)  # the rings run through the centres of the outer pixels
+    step_px = OVERVIEW_MPP / 2 / slide.mpp
+    shape = shapely.transform(shape, lambda xy: slide.origin_px + ((xy + 0.5) * step_px).round().clip(0, slide.size_px))
     return shapely.MultiPolygon([part for part in shapely.get_parts(shape.buffer(0)) if part.area])
 
 
@@ -176,6 +173,7 @@ class Tumour:
 
 # %% ../../nbs/lib/slides/tumour.ipynb #bacd3df5
 _NARROWEST_UM = 400
+_ROUNDING_UM = 40.0
 _COARSEST_CHECKED_MPP = 1.5
 
 
