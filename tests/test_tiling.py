@@ -1,15 +1,20 @@
 import cv2
 import numpy as np
 import pytest
+import skimage.data
 import torch
 import torchstain
 from helpers import tissue, write_tiff
 from PIL import Image
+from skimage.color import hed2rgb, rgb2hed
 
-from pleo_stage.files import read_json
-from pleo_stage.slides.reading import Slide
+import pleo_stage as ps
+from pleo_stage.files import InputError, read_json
+from pleo_stage.settings import FeatureSettings
+from pleo_stage.slides.reading import Slide, SlideFile
 from pleo_stage.slides.stain import BRACS, apply_stain, fit_stain, load_reference, normalise
 from pleo_stage.slides.tiling import Kind, grid_patches, sort_pixels, tile_slide
+from pleo_stage.study.tiling_steps import tiling_step
 
 SIDE = 1344
 Y, X = np.mgrid[:SIDE, :SIDE]
@@ -127,3 +132,76 @@ def test_the_reference_is_the_papers(data):
     path = data / "published/stain_reference.json"
     assert "tiatoolbox_convention" in read_json(path)
     assert np.allclose(np.concatenate(load_reference(str(path))), np.concatenate(BRACS), atol=1e-6)
+
+
+@pytest.mark.parametrize("colour", [(150, 90, 150), (200, 150, 190), (120, 110, 125)])
+@pytest.mark.parametrize("width_px", [3, 25])
+def test_a_thin_line_is_not_tissue(kept, colour, width_px):
+    lined = GLASS.astype(np.uint8)
+    cv2.polylines(lined, [np.array([(0, 100), (1250, 60), (1300, SIDE)])], False, colour, width_px)
+    assert not kept(lined)
+    assert kept(np.where(DISC, TISSUE, lined)) == kept(CONTROL)
+
+
+NUCLEI = rgb2hed(TISSUE)[..., :1]
+LEFT = (X < SIDE / 2)[..., None]
+NOT_HE = {
+    "DAB": (lambda: hed2rgb(NUCLEI * [0.4, 0, 1.5]) * 243, "no eosin"),
+    "haematoxylin": (lambda: hed2rgb(NUCLEI * [0.9, 0, 0]) * 243, "no eosin"),
+    "half positive": (lambda: hed2rgb(NUCLEI * np.where(LEFT, [0.4, 0, 1.5], [0.9, 0, 0])) * 243, "no eosin"),
+    "grey": (lambda: TISSUE[..., [1, 1, 1]], "grey"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_HE)
+def test_other_stains_are_refused(kept, name):
+    make, cause = NOT_HE[name]
+    with pytest.raises(InputError, match=f"a.tif is not H&E.*{cause}"):
+        kept(np.where(DISC, make(), GLASS))
+
+
+def test_fluorescence_and_a_real_immunostain_are_refused(kept):
+    with pytest.raises(InputError, match="fluorescence"):
+        kept(np.where(DISC, NUCLEI / NUCLEI.max() * [255, 40, 200], 4))
+    with pytest.raises(InputError, match="no eosin"):
+        kept(skimage.data.immunohistochemistry(), mpp=0.5)
+
+
+@pytest.mark.parametrize("image", [CONTROL * 0.5, np.where(DISC, TISSUE, 0)], ids=["underexposed", "on black"])
+def test_dark_he_is_not_fluorescence(tmp_path, image):
+    Slide(write_tiff(tmp_path / "a.tif", image, mpp=4.0)).require_he()
+
+
+REAL_HE = {
+    "tnbc/Slide*/*.png": 0.25, "consep/*.jpg": 0.25, "brca_m2c/images/*.jpg": 0.5, "nuinsseg/*.jpg": 0.25,
+    "brecahad/*.jpg": 0.25, "benign_malignant/*.jpg": 0.35, "monuseg/*.jpg": 0.25, "nucls/*/*.jpg": 0.2,
+    "thumbnails/*/*[!k].png": 16, "slides/*.svs": 0.5, "whole_slide/*.svs": None,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("pattern", REAL_HE)
+def test_no_real_he_is_refused(data, pattern):
+    paths = sorted(data.glob(pattern))
+    assert paths
+    for path in paths:
+        Slide(SlideFile(path.stem, path, REAL_HE[pattern])).require_he()
+
+
+@pytest.mark.parametrize("method", ["slide", "patch"])
+def test_a_failed_stain_fit_is_noted(tmp_path, method):
+    slide = ps.open_slide(write_tiff(tmp_path / "a.tif", np.full((448, 448, 3), (235, 200, 220)), mpp=4.0))
+    assert (slide.patches(FeatureSettings(stain=method)).read() == (235, 200, 220)).all()
+    assert slide.notes == ["No stain could be fitted for 4 of its 4 patches, which are not normalised."]
+
+
+def test_a_passing_failure_is_not_kept(slides, monkeypatch):
+    def away(path):
+        raise OSError("Stale file handle")
+
+    (slides.parent / "settings.ini").write_text("[cohort:mine]\nslides = slides")
+    (slides / "007.svs").rename(slides / "007 .svs")
+    with monkeypatch.context() as patch:
+        patch.setattr("pleo_stage.slides.reading.open_pyramid", away)
+        assert set(tiling_step(ps.Study(slides.parent), "mine").table.status) == {"failed"}
+    table = tiling_step(ps.Study(slides.parent), "mine").table
+    assert table.status.tolist() == ["ok"] * 3 and table.slide_id[0] == "007 "

@@ -5,69 +5,106 @@
 # %% ../../nbs/lib/reports/tiling.ipynb #2f19cddd
 from __future__ import annotations
 
-import shutil
-from pathlib import Path
-
-import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from ..core.palette import PALETTE
-from ..core.plots import panels, styled
+from ..core.plots import panels, state, styled
+from ..files import counted, some
 from .page import Report
 from ..settings import FeatureSettings
+from ..slides.reading import OVERVIEW_MPP
+from ..slides.tiled_cohorts import ARTEFACTS, TiledCohort
+from ..slides.tiling import MAX_ARTEFACT
 from ..slides.tiling_pictures import PATCH_COLOURS
 
 # %% auto #0
-__all__ = ['MAX_SLIDES_SHOWN', 'show_tiling']
+__all__ = ['MAX_SLIDES_SHOWN', 'show_outcomes', 'show_slides']
 
 # %% ../../nbs/lib/reports/tiling.ipynb #dc78adc6
-MAX_SLIDES_SHOWN = 200
+def _finding(slides: pd.DataFrame, settings: FeatureSettings) -> str:
+    usable = slides[slides.status == "ok"]
+    unusable = slides.slide_id[slides.status != "ok"]
+    spoiled = slides[ARTEFACTS].sum(axis=1)
+    sentences = [f"{len(usable):,} of {counted(len(slides), 'slide')} can be used."]
+    if len(usable):
+        side_mm = settings.patch_px * settings.patch_mpp / 1000
+        sentences.append(
+            f"The tissue fills {usable.kept.sum():,} patches of {side_mm:.2g} mm a side, typically "
+            f"{usable.kept.median():.0f} a slide."
+        )
+    if spoiled.any():
+        affected = counted(int((spoiled > 0).sum()), "slide")
+        sentences.append(f"Ink, black areas or folds spoiled {spoiled.sum():,} others, on {affected}.")
+    if len(unusable):
+        sentences.append(f"The table below says why there are no patches from {some(unusable, 3)}.")
+    return " ".join(sentences)
+
+
+def _methods(settings: FeatureSettings) -> str:
+    return (
+        f"Slides were checked for H&E staining, and tissue was separated from glass, ink and folds by its optical "
+        f"density on an overview at {OVERVIEW_MPP:g} µm/px. Each slide was divided into patches of "
+        f"{settings.patch_px} px at {settings.patch_mpp:g} µm/px, without overlap. A patch was kept if at least "
+        f"{settings.min_tissue:.0%} of it was tissue, or if it was needed to cover a thin piece of tissue, and if at "
+        f"most {MAX_ARTEFACT:.0%} of it was ink, black or folded."
+    )
+
+# %% ../../nbs/lib/reports/tiling.ipynb #d232a09b
+_MOST_BARS = 30
 
 
 @styled()
-def show_tiling(report: Report, folder: Path, settings: FeatureSettings) -> None:
-    "Add the result of `tiling_step` to `report`."
-    slides = pd.read_parquet(folder / "slides.parquet").reindex(
-        columns=["slide_id", "status", "mpp", *PATCH_COLOURS, "reason"]
-    )
-    slides[list(PATCH_COLOURS)] = slides[list(PATCH_COLOURS)].fillna(0).astype(int)
-    spoiled, ok = slides[["pen", "black", "fold"]].sum(axis=1), slides.status == "ok"
-    report.text(
-        f"{ok.sum():,} of {len(slides):,} slides gave {slides.kept.sum():,} patches of {settings.patch_px} px at "
-        f"{settings.patch_mpp:g} µm/px. {spoiled.sum():,} patches were dropped for pen, black areas or folds.", "lead",
-    )  # fmt: skip
-    report.summary["headline"] = f"{slides.kept.sum():,} patches"
-    figure, (sizes, fates) = panels(2, size=(4.4, 2.7))
-    sizes.hist(
-        slides.kept,
-        bins=np.arange(-0.5, (most := slides.kept.max()) + most // 30 + 1, most // 30 + 1),
-        color=PALETTE[0],
-        rwidth=0.92,
-    )
+def _outcomes(slides: pd.DataFrame) -> Figure:
+    figure, (sizes, outcomes) = panels(2, size=(4.4, 2.9))
+    kept = slides.kept[slides.status != "failed"]
+    most = int(slides.kept.max())
+    width = most // _MOST_BARS + 1
+    sizes.hist(kept, [edge - 0.5 for edge in range(0, most + width + 1, width)], color=PALETTE[0], rwidth=0.92)
     sizes.set(xlabel="Patches kept", ylabel="Slides")
-    fates.bar_label(
-        fates.barh(list(PATCH_COLOURS), slides[list(PATCH_COLOURS)].sum(), color=list(PATCH_COLOURS.values())),
-        padding=3,
+    sizes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    state(sizes, f"n = {counted(len(kept), 'slide')}" + (f"; median {kept.median():.0f}" if len(kept) else ""))
+
+    totals = slides[list(PATCH_COLOURS)].sum()
+    outcomes.bar_label(
+        outcomes.barh(totals.index, totals, color=list(PATCH_COLOURS.values())), padding=3, fmt="{:,.0f}"
     )
-    fates.set(xlabel="Patches", ylabel="Outcome")
-    fates.invert_yaxis()
-    report.figure(figure, "patches", "Patches by slide, and what became of all those that were not bare glass or fat.")
-    report.text("Slides", "heading")
-    shutil.copytree(
-        folder, report.folder / "slides", ignore=shutil.ignore_patterns("*.parquet", ".*"), dirs_exist_ok=True
+    outcomes.set(xlabel="Patches", ylabel="Outcome")
+    outcomes.margins(x=0.12)
+    outcomes.invert_yaxis()
+    state(outcomes, f"n = {totals.sum():,} patches; {totals['kept'] / max(1, totals.sum()):.0%} kept")
+    return figure
+
+
+def show_outcomes(report: Report, tiled: TiledCohort, settings: FeatureSettings) -> None:
+    "The finding, and what became of the cohort's patches."
+    report.finding(_finding(tiled.table, settings))
+    report.explain(
+        "patches", "The squares into which a slide is cut. The stage model sees a slide as its kept patches."
     )
-    order = (spoiled / slides.kept.clip(lower=0.1) + 1e6 * ~ok).sort_values(ascending=False, kind="stable").index
-    shown = slides.loc[order].query("status != 'failed'").head(MAX_SLIDES_SHOWN)
-    pictures = [
-        ((folder / f"{s.slide_id}.jpg").read_bytes(), f"{s.slide_id}: {s.kept} kept") for s in shown.itertuples()
-    ]
-    rest = f" All pictures are in {report.folder.name}/slides." * (len(slides) > MAX_SLIDES_SHOWN)
-    report.gallery(
-        pictures,
-        f"Tissue is outlined in black. Kept patches are framed, and dropped ones crossed.{rest}",
-        PATCH_COLOURS,
-    )
-    report.table(
-        slides, "slides", "Every slide, with its scale in µm/px and its patches by outcome.", slides.loc[order]
-    )
+    caption = "How many patches the slides gave, and what became of all the patches that were not bare glass or fat."
+    report.figure(_outcomes(tiled.table), "patches", caption, tiled.table[["slide_id", *PATCH_COLOURS]])
+    report.methods(_methods(settings))
     report.made_with("Tiling", settings.model_dump(include={"patch_mpp", "patch_px", "min_tissue"}))
+
+# %% ../../nbs/lib/reports/tiling.ipynb #bb2c3436
+MAX_SLIDES_SHOWN = 200
+
+
+def show_slides(report: Report, tiled: TiledCohort) -> None:
+    "A table and a picture of every slide."
+    slides = tiled.worst_first
+    report.heading("Slides")
+    caption = "Every file that could be a slide, with its scale (mpp) and its patches by outcome."
+    report.table(tiled.table, "slides", caption, slides)
+    pictures = []
+    for slide in slides[slides.status != "failed"].itertuples():
+        jpeg = (tiled.pictures / f"{slide.slide_id}.jpg").read_bytes()
+        report.attach(f"slides/{slide.slide_id}.jpg", jpeg)
+        pictures.append((jpeg, f"{slide.slide_id}: {slide.kept} kept"))
+    caption = "Tissue is outlined in black. Kept patches are framed, and dropped ones crossed."
+    if len(pictures) > MAX_SLIDES_SHOWN:
+        caption += f" These are the first {MAX_SLIDES_SHOWN}, and all are in {report.folder.name}/slides."
+    if pictures:
+        report.gallery(pictures[:MAX_SLIDES_SHOWN], caption, PATCH_COLOURS)

@@ -13,6 +13,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -35,8 +36,8 @@ log = logging.getLogger("pleo_stage")
 
 # %% auto #0
 __all__ = ['log', 'MAX_MARK_BYTES', 'MARK_SUFFIXES', 'MAX_VERTICES', 'MAX_CROSSINGS', 'MAX_MARK_UM2', 'REGION_FROM_UM2',
-           'ellipse', 'Annotations', 'read_annotations', 'read_marks', 'read_all_marks', 'SlideNames', 'Pairing',
-           'pair_marks']
+           'ellipse', 'read_objects', 'Annotations', 'read_annotations', 'read_marks', 'read_all_marks', 'SlideNames',
+           'Pairing', 'pair_marks']
 
 # %% ../../nbs/lib/slides/annotations.ipynb #ceb89a7f
 def ellipse(x: float, y: float, half_width: float, half_height: float, angle_deg: float = 0) -> Geometry:
@@ -314,16 +315,24 @@ _MALFORMED = (SyntaxError, ValueError, TypeError, LookupError, AttributeError, O
 _BADLY_PACKED = (EOFError, zlib.error, zipfile.BadZipFile)
 
 
-def _read_file(path: Path, slide: Slide, classes: Mapping[str, str] | None) -> tuple[pd.DataFrame, Counter]:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    "Turn whatever is wrong with the file at `path` into an `InputError`."
     try:
         with np.errstate(all="ignore"):
-            return _sorted_out(list(_objects(path, slide)), slide.mpp, classes)
+            yield
     except DefusedXmlException:
         raise InputError(f"{path} declares XML entities, which are never expanded. Export it again.") from None
     except (OSError, *_BADLY_PACKED) as error:
         raise InputError(f"{path} cannot be read ({error}). Check the path, or copy the file again.") from None
     except (*_MALFORMED, shapely.errors.ShapelyError) as error:
         raise InputError(f"{path} cannot be used as marks ({str(error)[:200]}). Mend it, or export it again.") from None
+
+
+def read_objects(path: Path) -> list[Drawn]:
+    "Every object of a QuPath export, in QuPath's own coordinates, for when its slide is not at hand."
+    with _reading(path):
+        return list(qupath_objects(_unpacked(path)[1], origin_px=np.zeros(2)))
 
 # %% ../../nbs/lib/slides/annotations.ipynb #f753327f
 @dataclass
@@ -346,7 +355,8 @@ def read_annotations(
     tables = []
     notes = []
     for path in as_paths(paths):
-        table, passed_over = _read_file(path, slide, region_classes)
+        with _reading(path):
+            table, passed_over = _sorted_out(list(_objects(path, slide)), slide.mpp, region_classes)
         tables.append(table)
         for reason, count in passed_over.items():
             notes.append(f"{path.name}: {counted(count, 'object')} not used. Objects that {reason} are not marks.")

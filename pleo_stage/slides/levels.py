@@ -175,7 +175,7 @@ class TiffLevel(Level):
         self._made_from = (path, pages, bits)
         self._can_shrink = is_colour_jpeg(page) and page.is_tiled and page.tilewidth % 8 == page.tilelength % 8 == 0
         self._shrunk: dict[int, Level] = {}
-        self.size_px = (-(-page.imagewidth // shrink), -(-page.imagelength // shrink))
+        self.size_px = (max(1, page.imagewidth // shrink), max(1, page.imagelength // shrink))
         stored_px = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
         self.tile_px = np.array(stored_px) // shrink
         self._across = -(-page.imagewidth // stored_px[0])

@@ -38,43 +38,75 @@ def optical_density(rgb: np.ndarray, white: np.ndarray | tuple = PURE_WHITE) -> 
     return cv2.LUT(rgb, table[:, None])
 
 # %% ../../nbs/lib/slides/stain.ipynb #617129d9
-_FOREIGN = np.array([[1, -1.15, 0, -0.2], [0, -1.1, 1, -0.25], [0.25, -0.8, 1, -1.0]], "f4")
+# Weights of the red, green and blue densities, and a constant. A sum above zero is no dye's colour.
+_TOO_BLUE = (1, -1.15, 0, -0.2)
+_TOO_YELLOW = (0, -1.1, 1, -0.25)
+_TOO_BLACK = (0.25, -0.8, 1, -1.0)
+_NOT_DYES = np.array([_TOO_BLUE, _TOO_YELLOW, _TOO_BLACK], "f4")
 
 
 def _of_the_dyes(density: np.ndarray) -> np.ndarray:
     "255 where a pixel could be haematoxylin and eosin, 0 where it is too blue, yellow or black."
-    return cv2.inRange(cv2.transform(density, _FOREIGN), (-99, -99, -99), (0, 0, 0))
+    return cv2.inRange(cv2.transform(density, _NOT_DYES), (-99, -99, -99), (0, 0, 0))
 
 
 def _quantiles(values: np.ndarray, *shares: float) -> np.ndarray:
     return np.sort(values, axis=-1)[..., [round(share * (values.shape[-1] - 1)) for share in shares]]
 
 # %% ../../nbs/lib/slides/stain.ipynb #e5dc3244
+_LEAST_PIXELS = 64
+_STRETCH_QUANTILES = (0.02, 0.98)
+_LEAST_CONTRAST = 10  # grey levels
+_STAINED_BELOW_LIGHTNESS = 0.8 * 255
+_STAINED_BELOW_GREEN = 230
+_LEAST_GREEN_DENSITY = 0.04
+_LEAST_STAINED_SHARE = 0.03
+_WEDGE_RADIANS = (0.03, 1.6)  # a narrower wedge is one dye, and a wider one is not two
+_LEAST_CONCENTRATION = 0.02
+
+
+def _stained_densities(pixels: np.ndarray, density: np.ndarray, white: np.ndarray | tuple) -> np.ndarray:
+    "The rows of `density` for the stained ones of a row of `pixels`."
+    low, high = np.searchsorted(np.bincount(pixels.ravel()).cumsum(), np.array(_STRETCH_QUANTILES) * pixels.size)
+    if high - low < _LEAST_CONTRAST:
+        return density[:0]
+    stretched = cv2.LUT(pixels, ((np.arange(256) - low) * 255 / (high - low)).clip(0, 255).astype(np.uint8))
+    dark = cv2.cvtColor(stretched, cv2.COLOR_RGB2LAB)[0, :, 0] < _STAINED_BELOW_LIGHTNESS
+    dense = density[:, 1] > np.log(white[1] / _STAINED_BELOW_GREEN).clip(_LEAST_GREEN_DENSITY)
+    return density.compress(dark & dense, 0)
+
+
+def _dyes(stained: np.ndarray) -> np.ndarray | None:
+    "The two edges of the wedge in which the `stained` densities lie, haematoxylin first."
+    centred = stained - cv2.mean(stained[None])[:3]
+    plane = np.linalg.eigh(centred.T @ centred).eigenvectors[:, [2, 1]]
+    plane = plane * np.sign(plane.sum(0) + 1e-9)
+    along = stained @ plane.astype("f4")
+    angles = _quantiles(np.arctan2(along[:, 1], along[:, 0]), 0.01, 0.99)
+    if not _WEDGE_RADIANS[0] < angles[1] - angles[0] < _WEDGE_RADIANS[1]:
+        return None
+    vectors = np.column_stack([np.cos(angles), np.sin(angles)]) @ plane.T
+    return vectors[np.argsort(-vectors[:, 0])]  # haematoxylin absorbs more red
+
+
 def fit_stain(rgb: np.ndarray, white: np.ndarray | tuple = PURE_WHITE, most_px: int = 8000) -> Stain | None:
     "The stain of an image, or None if it shows too little of two dyes."
     pixels = rgb.reshape(1, -1, 3)
-    pixels = np.ascontiguousarray(pixels[:, :: max(1, pixels.shape[1] // most_px) | 1])
+    odd_step = max(1, pixels.shape[1] // most_px) | 1  # an even one could sample the same columns in every row
+    pixels = np.ascontiguousarray(pixels[:, ::odd_step])
     density = optical_density(pixels, white)
     usable = _of_the_dyes(density)[0] > 0
-    if usable.sum() < 64:
+    if usable.sum() < _LEAST_PIXELS:
         return None
-    pixels, density = pixels.compress(usable, 1), density[0].compress(usable, 0)
-    low, high = np.searchsorted(np.bincount(pixels.ravel()).cumsum(), np.array([0.02, 0.98]) * pixels.size)
-    stretched = cv2.LUT(pixels, ((np.arange(256) - low) * 255 / max(high - low, 1)).clip(0, 255).astype(np.uint8))
-    lightness = cv2.cvtColor(stretched, cv2.COLOR_RGB2LAB)[0, :, 0]
-    stained = density.compress((lightness < 0.8 * 255) & (density[:, 1] > np.log(white[1] / 230).clip(0.04)), 0)
-    if len(stained) < 0.03 * usable.size or high - low < 10:
+    density = density[0].compress(usable, 0)
+    stained = _stained_densities(pixels.compress(usable, 1), density, white)
+    dyes = _dyes(stained) if len(stained) >= _LEAST_STAINED_SHARE * usable.size else None
+    if dyes is None:
         return None
-    centred = stained - cv2.mean(stained[None])[:3]
-    plane = np.linalg.eigh(centred.T @ centred)[1][:, [2, 1]]
-    along = stained @ (plane := plane * np.sign(plane.sum(0) + 1e-9)).astype("f4")
-    angles = _quantiles(np.arctan2(along[:, 1], along[:, 0]), 0.01, 0.99)
-    if not 0.03 < angles[1] - angles[0] < 1.6:
+    most = _quantiles(np.linalg.pinv(dyes).T.astype("f4") @ density.T, 0.99)[:, 0]
+    if most.min() <= _LEAST_CONCENTRATION:
         return None
-    vectors = np.column_stack([np.cos(angles), np.sin(angles)]) @ plane.T
-    vectors = vectors[np.argsort(-vectors[:, 0])]  # haematoxylin absorbs more red
-    most = _quantiles(np.linalg.pinv(vectors).T.astype("f4") @ density.T, 0.99)[:, 0]
-    return Stain(*(tuple(part.tolist()) for part in (*vectors, most))) if most.min() > 0.02 else None
+    return Stain(tuple(dyes[0].tolist()), tuple(dyes[1].tolist()), tuple(most.tolist()))
 
 # %% ../../nbs/lib/slides/stain.ipynb #6052fc64
 def apply_stain(

@@ -10,6 +10,8 @@ import math
 import cv2
 import numpy as np
 
+from .lines import thin_lines
+
 # %% auto #0
 __all__ = ['JUDGED_FROM_PX', 'why_not_he']
 
@@ -25,8 +27,8 @@ _ENOUGH_PIXELS = 20
 def _glows(rgb: np.ndarray) -> bool:
     scanned = rgb[rgb.min(2) < 255]
     lit = scanned[scanned.max(1) >= _DARK_BELOW]
-    if len(lit) < _ENOUGH_PIXELS:
-        return False
+    if len(lit) < _ENOUGH_PIXELS:  # dim fluorescence, unless it is plain black
+        return len(scanned) > rgb[..., 0].size / 2 and bool(np.ptp(scanned) > _UNLIT_BELOW)
     dark_ground = len(lit) < (1 - _DARK_GROUND_SHARE) * len(scanned)
     pure_colours = np.median(scanned.min(1)) < _UNLIT_BELOW
     few_pale = (lit.min(1) >= _PALE_FROM * lit.max(1)).mean() < _FEW_PALE_SHARE
@@ -117,7 +119,7 @@ def why_not_he(picture: np.ndarray) -> str:
         return "it is grey"
     if clear.mean() > _MOSTLY_GLASS_SHARE:
         ink = (red > _INK_RED_RATIO * green + _INK_MARGIN).astype(np.uint8)
-        coloured &= cv2.dilate(ink, np.ones((7, 7), np.uint8)) == 0
+        coloured &= (cv2.dilate(ink, np.ones((7, 7), np.uint8)) == 0) & ~thin_lines(stained)
     if coloured.sum() < _ENOUGH_PIXELS or textured[coloured].mean() < _TISSUE_TEXTURE_SHARE:
         return ""
     return "it shows no eosin, so it may be an immunostain" if _lacks_eosin(density[coloured]) else ""

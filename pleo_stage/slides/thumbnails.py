@@ -15,6 +15,8 @@ __all__ = ['THUMBNAIL_PX', 'fitted', 'small_jpeg', 'thumbnail']
 
 # %% ../../nbs/lib/slides/thumbnails.ipynb #51c7555a
 THUMBNAIL_PX = 400
+_FOOT_PX = 26
+_MARGIN_PX = 8
 
 
 def fitted(rgb: np.ndarray, side_px: int = THUMBNAIL_PX) -> tuple[np.ndarray, float]:
@@ -32,13 +34,12 @@ def small_jpeg(rgb: np.ndarray, side_px: int) -> bytes:
 def thumbnail(rgb: np.ndarray, mpp: float) -> bytes:
     "A JPEG of `rgb`, with a scale bar under it."
     small, zoom = fitted(rgb)
-    small = cv2.copyMakeBorder(
-        small, 0, 26, 0, THUMBNAIL_PX - small.shape[1], cv2.BORDER_CONSTANT, value=(255, 255, 255)
-    )
-    (length_um, text), y = scale_bar_um(THUMBNAIL_PX * mpp / zoom), len(small) - 12
-    end = 8 + round(length_um * zoom / mpp)
-    cv2.rectangle(small, (8, y - 2), (end - 1, y + 1), (0, 0, 0), -1)
-    cv2.putText(
-        small, text.replace("µ", "u"), (end + 8, y + 5), cv2.FONT_HERSHEY_SIMPLEX, 0.55, (0, 0, 0), 1, cv2.LINE_AA
-    )
+    right_px = THUMBNAIL_PX - small.shape[1]
+    small = cv2.copyMakeBorder(small, 0, _FOOT_PX, 0, right_px, cv2.BORDER_CONSTANT, value=(255, 255, 255))
+    length_um, label = scale_bar_um(THUMBNAIL_PX * mpp / zoom)
+    y = len(small) - 12
+    end = _MARGIN_PX + round(length_um * zoom / mpp)
+    cv2.rectangle(small, (_MARGIN_PX, y - 2), (end - 1, y + 1), (0, 0, 0), -1)
+    font: dict = {"fontFace": cv2.FONT_HERSHEY_SIMPLEX, "fontScale": 0.55, "color": (0, 0, 0), "lineType": cv2.LINE_AA}
+    cv2.putText(small, label.replace("µ", "u"), (end + _MARGIN_PX, y + 5), **font)
     return small_jpeg(small, max(small.shape))

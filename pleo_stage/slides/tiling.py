@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 
 import cv2
 import numpy as np
@@ -15,15 +16,21 @@ import pandas as pd
 
 from ..settings import FeatureSettings
 from .batch import read_ahead
-from .reading import Slide
-from .stain import Stain, fit_stain, normalise
+from .lines import thin_lines
+from .reading import OVERVIEW_MPP, Slide
+from .stain import PURE_WHITE, Stain, apply_stain, fit_stain, optical_density
 
 # %% auto #0
-__all__ = ['OVERVIEW_MPP', 'MAX_ARTEFACT', 'roughness', 'glass_colour', 'Kind', 'sort_pixels', 'grid_patches', 'Tiling',
+__all__ = ['MAX_ARTEFACT', 'roughness', 'glass_colour', 'Kind', 'densities', 'sort_pixels', 'grid_patches', 'Tiling',
            'tile_slide', 'read_patches', 'overlapping_spans']
 
 # %% ../../nbs/00_tiling.ipynb #3bd30fa8
-OVERVIEW_MPP = 16.0
+_FLAT_BELOW = 0.8  # roughness, in grey levels
+_GLASS_FROM = 190  # in every channel
+_PINK_FROM_RATIO = 1.07  # red and blue over green
+_ENOUGH_GLASS_PIXELS = 20
+_SCANNED_GLASS_SHARE = 0.1
+_USUAL_GLASS = 245
 
 
 def roughness(rgb: np.ndarray) -> np.ndarray:
@@ -34,13 +41,16 @@ def roughness(rgb: np.ndarray) -> np.ndarray:
 
 def glass_colour(rgb: np.ndarray, rough: np.ndarray) -> np.ndarray:
     "The RGB of bare glass; a usual value if none is in sight."
-    flat = rgb[::3, ::3][rough[::3, ::3] < 0.8].astype("f4")
-    flat = flat[(flat.min(1, initial=255) > 190) & (flat[:, [0, 2]].mean(1) < 1.07 * flat[:, 1])]
-    scanned = flat[flat.min(1, initial=255) < 255]  # pure white may be where the scanner did not look
-    flat = scanned if len(scanned) > 0.1 * len(flat) else flat
-    if len(flat) < 20:
-        return np.full(3, 245, "f4")
-    return np.median(flat[flat[:, 1] >= np.median(flat[:, 1])], axis=0)
+    flat = rgb[::3, ::3][rough[::3, ::3] < _FLAT_BELOW].astype("f4")
+    bright = flat.min(1, initial=255) > _GLASS_FROM
+    pink = flat[:, [0, 2]].mean(1) >= _PINK_FROM_RATIO * flat[:, 1]
+    glass = flat[bright & ~pink]
+    scanned = glass[glass.min(1, initial=255) < 255]  # pure white may be where the scanner did not look
+    if len(scanned) > _SCANNED_GLASS_SHARE * len(glass):
+        glass = scanned
+    if len(glass) < _ENOUGH_GLASS_PIXELS:
+        return np.full(3, _USUAL_GLASS, "f4")
+    return np.median(glass[glass[:, 1] >= np.median(glass[:, 1])], axis=0)
 
 # %% ../../nbs/00_tiling.ipynb #25e17179
 class Kind(IntEnum):
@@ -53,87 +63,177 @@ class Kind(IntEnum):
     fold = 4
 
 
+_LEAST_DENSITY = 0.02
+_CLEARLY_PINK = 0.06  # green density less the mean of the other two
+_FAINTLY_PINK = 0.012
+_FAINTLY_PINK_SHARE = 0.1  # of the green density
+
+
+def densities(rgb: np.ndarray, white: np.ndarray) -> list[np.ndarray]:
+    "The red, green and blue optical densities, a little smoothed."
+    return [cv2.blur(channel, (3, 3)) for channel in cv2.split(optical_density(rgb, white))]
+
+
+def _stained(density: list[np.ndarray], rough: np.ndarray) -> np.ndarray:
+    "Where the colour is that of the dyes. A faint tint counts only if it has the texture of tissue."
+    red, green, blue = density
+    pink = green - (red + blue) / 2
+    faint = (pink > _FAINTLY_PINK) & (pink > _FAINTLY_PINK_SHARE * green) & (rough > _FLAT_BELOW)
+    return (green > _LEAST_DENSITY) & ((pink > _CLEARLY_PINK) | faint)
+
+# %% ../../nbs/00_tiling.ipynb #14480070
+_PIXEL_MM2 = (OVERVIEW_MPP / 1000) ** 2
+
+
 def _blobs(mask: np.ndarray, least_px: int, grow_px: int = 1) -> np.ndarray:
     "The parts of `mask` at least `least_px` wide, widened by `grow_px` all round."
-    kept = cv2.morphologyEx(mask.astype(np.uint8), cv2.MORPH_OPEN, np.ones((least_px, least_px), np.uint8))
+    kept = cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_OPEN, np.ones((least_px, least_px), np.uint8))
     return cv2.dilate(kept, np.ones((2 * grow_px + 1,) * 2, np.uint8)) > 0
 
 
 def _large(mask: np.ndarray, least_mm2: float) -> np.ndarray:
     "The pieces of `mask` that reach `least_mm2`, or a fifth of a very small picture."
-    _, pieces, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
-    return mask & (stats[:, cv2.CC_STAT_AREA] >= min(least_mm2 * (1000 / OVERVIEW_MPP) ** 2, mask.size / 5))[pieces]
+    _, pieces, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
+    return mask & (stats[:, cv2.CC_STAT_AREA] >= min(least_mm2 / _PIXEL_MM2, mask.size / 5))[pieces]
+
+# %% ../../nbs/00_tiling.ipynb #b6cc7daf
+_BLUE_INK_RED_RATIO = 1.22  # ratios are to the green density
+_BLUE_INK_MARGIN = 0.2
+_YELLOW_INK_BLUE_RATIO = 1.1
+_YELLOW_INK_MARGIN = 0.15
+
+
+@dataclass(frozen=True)
+class _RedInk:
+    least_green: float
+    least_blue_ratio: float
+    most_red_ratio: float
+
+    def covers(self, density: list[np.ndarray]) -> np.ndarray:
+        red, green, blue = density
+        return (green > self.least_green) & (blue > self.least_blue_ratio * green) & (red < self.most_red_ratio * green)
+
+
+_SCARLET = _RedInk(least_green=1.15, least_blue_ratio=0.6, most_red_ratio=0.15)
+_ROSE = _RedInk(least_green=0.3, least_blue_ratio=0.58, most_red_ratio=0.07)
+_ROSE_ROUGHNESS = 4.0
+_SMOOTH_INK_DENSITY = 0.9
+_SMOOTH_INK_ROUGHNESS = 1.0
+
+
+def _ink(density: list[np.ndarray], rough: np.ndarray, strokes: np.ndarray) -> np.ndarray:
+    "Where ink lies, with a margin around it."
+    red, green, blue = density
+    blue_or_green = red > _BLUE_INK_RED_RATIO * green + _BLUE_INK_MARGIN
+    yellow = blue > _YELLOW_INK_BLUE_RATIO * green + _YELLOW_INK_MARGIN
+    plain_ink = blue_or_green | yellow | _SCARLET.covers(density) | strokes
+    rose = _ROSE.covers(density) & (rough < _ROSE_ROUGHNESS)
+    smooth = (green > _SMOOTH_INK_DENSITY) & (rough < _SMOOTH_INK_ROUGHNESS)
+    return _blobs(plain_ink, 3, grow_px=2) | _blobs(rose, 5, grow_px=2) | _blobs(smooth, 5, grow_px=4)
 
 # %% ../../nbs/00_tiling.ipynb #9284c716
-def _ink(density: list[np.ndarray], rough: np.ndarray, typical: float, blue_share: float) -> np.ndarray:
-    "Where ink lies, given the optical densities, and the green density and blue share of this slide's tissue."
+_LEAST_BLUE_RATIO = 0.52
+_STROKE_BLUE_EXCESS = 0.1
+_DENSE_STROKE = 1.0
+_DENSE_STROKE_TIMES_TYPICAL = 1.5
+_THIN_STROKE = 0.12
+_THIN_STROKE_BLUE_OVER_RED = 0.5
+_OPAQUE = 1.6
+_DARK_GREY = 0.8
+_GREY_RATIO = 0.78
+
+
+def _strokes(density: list[np.ndarray], typical: float, blue_ratio: float) -> np.ndarray:
+    "Where the colour is yellower than this slide's tissue, whose green density and blue ratio are given."
     red, green, blue = density
-    other_hue = (red > 1.22 * green + 0.2) | (blue > 1.1 * green + 0.15)
-    scarlet = (green > 1.15) & (blue > 0.6 * green) & (red < 0.15 * green)
-    rose = (green > 0.3) & (blue > 0.58 * green) & (red < 0.07 * green) & (rough < 4)
-    yellower = blue > (max(blue_share, 0.52) + 0.1) * green
-    stroke = yellower & ((green > max(1.0, 1.5 * typical)) | ((green > 0.12) & (blue - red > 0.5 * green)))
-    smooth = (green > 0.9) & (rough < 1.0)
-    return _blobs(other_hue | scarlet | stroke, 3, 2) | _blobs(rose, 5, 2) | _blobs(smooth, 5, 4)
+    yellower = blue > (max(blue_ratio, _LEAST_BLUE_RATIO) + _STROKE_BLUE_EXCESS) * green
+    dense = green > max(_DENSE_STROKE, _DENSE_STROKE_TIMES_TYPICAL * typical)
+    thin = (green > _THIN_STROKE) & (blue - red > _THIN_STROKE_BLUE_OVER_RED * green)
+    return yellower & (dense | thin)
+
+
+def _black(density: list[np.ndarray]) -> np.ndarray:
+    "Where all three colours are absorbed alike, and strongly."
+    red, green, blue = density
+    least = np.minimum(red, blue)
+    dark_grey = (blue > _DARK_GREY) & (least > _GREY_RATIO * green) & (red < _BLUE_INK_RED_RATIO * green)
+    return _blobs((least > _OPAQUE) | dark_grey, 3)
 
 # %% ../../nbs/00_tiling.ipynb #0af75add
-_DUST_MM2, _SPECK_MM2 = 0.02, 0.15
+_FOLD_DENSITY = 2.0
+_FOLD_TIMES_TYPICAL = 2.2
+_FAT_SHARE_OF_TYPICAL = 0.25
+_FAT_DENSITY_RANGE = (0.03, 0.1)
+_DUST_MM2 = 0.02
+_SPECK_MM2 = 0.15
 
 
 def sort_pixels(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The `Kind` of each pixel of an overview at 16 um/px, and the colour of its glass."
     rough = roughness(rgb)
     white = glass_colour(rgb, rough)
-    table = np.log(white / np.arange(256, dtype="f4").clip(1)[:, None])
-    red, green, blue = density = [cv2.blur(table[rgb[..., c], c], (3, 3)) for c in range(3)]
-    pink, least = green - (red + blue) / 2, np.minimum(red, blue)
-    stained = (green > 0.02) & ((pink > 0.06) | ((pink > 0.012) & (pink > 0.1 * green) & (rough > 0.8)))
-    typical, blue_share = (
-        float(np.median(v)) if v.size else 0 for v in (green[stained], blue[stained] / green[stained])
-    )
-    black = _blobs((least > 1.6) | ((blue > 0.8) & (least > 0.78 * green) & (red < 1.22 * green)), 3)
-    pen, fold = _ink(density, rough, typical, blue_share), _blobs(green > max(2.0, 2.2 * typical), 3, 2)
-    stained &= green > np.clip(0.25 * typical, 0.03, 0.1)
-    tissue = cv2.morphologyEx(stained.astype(np.uint8), cv2.MORPH_CLOSE, np.ones((3, 3), np.uint8)) > 0
+    density = densities(rgb, white)
+    _, green, blue = density
+    stained = _stained(density, rough)
+    typical = float(np.median(green[stained])) if stained.any() else 0.0
+    blue_ratio = float(np.median(blue[stained] / green[stained])) if stained.any() else 0.0
+
+    black = _black(density)
+    pen = _ink(density, rough, _strokes(density, typical, blue_ratio))
+    fold = _blobs(green > max(_FOLD_DENSITY, _FOLD_TIMES_TYPICAL * typical), 3, grow_px=2)
     artefact = black | pen | fold
+
+    stained &= green > np.clip(_FAT_SHARE_OF_TYPICAL * typical, *_FAT_DENSITY_RANGE)
+    stained = cv2.morphologyEx(stained.view(np.uint8), cv2.MORPH_CLOSE, np.ones((3, 3), np.uint8)) > 0
+    tissue = _large(_blobs(stained & ~artefact & ~thin_lines(stained), 3, grow_px=0), _DUST_MM2)
+
+    kinds = np.where(tissue, np.uint8(Kind.tissue), np.uint8(Kind.glass))
     spoiling = _large(artefact, _SPECK_MM2)
-    found = [spoiling & black, spoiling & pen, spoiling, _large(_blobs(tissue & ~artefact, 3, 0), _DUST_MM2)]
-    return np.select(found, np.array([Kind.black, Kind.pen, Kind.fold, Kind.tissue], np.uint8), np.uint8(0)), white
+    for kind, where in [(Kind.fold, fold), (Kind.pen, pen), (Kind.black, black)]:
+        kinds[spoiling & where] = kind
+    return kinds, white
 
 # %% ../../nbs/00_tiling.ipynb #85dc05f6
 MAX_ARTEFACT = 0.1
-_PIECE_MM2, _PIECE_COVERED = 0.2, 0.75
+_STRAY_ARTEFACT = 0.005
+_SOME_TISSUE = 0.01
+_PIECE_MM2 = 0.2
+_PIECE_COVERED = 0.75
 
 
-def _thin_pieces(tissue: np.ndarray, cell: np.ndarray, kept: np.ndarray) -> np.ndarray:
+def _thin_pieces(tissue: np.ndarray, patch_of_pixel: np.ndarray, kept: np.ndarray) -> np.ndarray:
     "Which patches are needed, beyond those `kept`, to cover each piece of tissue."
-    _, pieces = cv2.connectedComponents(tissue.astype(np.uint8))
-    pairs, area_px = np.unique(pieces[tissue].astype(np.int64) * len(kept) + cell[tissue], return_counts=True)
-    parts = pd.DataFrame({"piece": pairs // len(kept), "cell": pairs % len(kept), "area_px": area_px})
-    parts = parts.assign(kept=kept[parts.cell]).sort_values(["kept", "area_px"], ascending=False, kind="stable")
+    _, pieces = cv2.connectedComponents(tissue.view(np.uint8))
+    pairs, area_px = np.unique(pieces[tissue].astype(np.int64) * len(kept) + patch_of_pixel[tissue], return_counts=True)
+    parts = pd.DataFrame({"piece": pairs // len(kept), "patch": pairs % len(kept), "area_px": area_px})
+    parts = parts.assign(kept=kept[parts.patch]).sort_values(["kept", "area_px"], ascending=False, kind="stable")
     by_piece = parts.groupby("piece").area_px
-    whole_px, before_px = by_piece.transform("sum"), by_piece.cumsum() - parts.area_px
-    matters = (whole_px * (OVERVIEW_MPP / 1000) ** 2 >= _PIECE_MM2) | (whole_px == whole_px.max())
-    return np.isin(np.arange(len(kept)), parts.cell[matters & (before_px < _PIECE_COVERED * whole_px)])
+    whole_px = by_piece.transform("sum")
+    covered_px = by_piece.cumsum() - parts.area_px
+    matters = (whole_px * _PIXEL_MM2 >= _PIECE_MM2) | (whole_px == whole_px.max())
+    return np.isin(np.arange(len(kept)), parts.patch[matters & (covered_px < _PIECE_COVERED * whole_px)])
 
 
 def grid_patches(kinds: np.ndarray, side_um: float, min_tissue: float) -> pd.DataFrame:
     "A row for each patch: its `column` and `row`, its share of `tissue`, and why it is `dropped`, if it is."
     rows, columns = (((np.arange(n) + 0.5) * OVERVIEW_MPP / side_um).astype(np.int32) for n in kinds.shape)
-    across, count = columns[-1] + 1, (rows[-1] + 1) * (columns[-1] + 1)
-    cell = rows[:, None] * across + columns
-    pixels = np.bincount((cell * len(Kind) + kinds).ravel(), minlength=count * len(Kind)).reshape(count, -1)
+    across = columns[-1] + 1
+    count = (rows[-1] + 1) * across
+    patch_of_pixel = rows[:, None] * across + columns
+    pixels = np.bincount((patch_of_pixel * len(Kind) + kinds).ravel(), minlength=count * len(Kind)).reshape(count, -1)
     shares = pixels / (side_um / OVERVIEW_MPP) ** 2
-    tissue, artefacts = shares[:, Kind.tissue], shares[:, Kind.pen :]
+    tissue = shares[:, Kind.tissue]
+    artefacts = shares[:, Kind.pen :]
+
     enough = (tissue >= min_tissue) & (tissue > 0)
-    enough |= _thin_pieces(kinds == Kind.tissue, cell, enough)
+    enough |= _thin_pieces(kinds == Kind.tissue, patch_of_pixel, enough)
+    spoiled = artefacts.sum(1) > np.minimum(MAX_ARTEFACT, tissue + _STRAY_ARTEFACT)
     worst = np.array([kind.name for kind in Kind])[Kind.pen + artefacts.argmax(1)]
-    spoiled = artefacts.sum(1) > np.minimum(MAX_ARTEFACT, tissue + 0.005)
-    dropped = np.select([spoiled, enough, tissue > 0.01], [worst, "", "little tissue"], "glass")
+    dropped = np.select([spoiled, enough, tissue > _SOME_TISSUE], [worst, "", "little tissue"], "glass")
     index = np.arange(count)
     return pd.DataFrame({"column": index % across, "row": index // across, "tissue": tissue, "dropped": dropped})
 
-# %% ../../nbs/00_tiling.ipynb #e3d1f00b
+# %% ../../nbs/00_tiling.ipynb #31fb9b3a
 @dataclass
 class Tiling:
     "A slide's overview, the kind of each of its pixels, and its patches."
@@ -157,16 +257,19 @@ class Tiling:
 
 def tile_slide(slide: Slide, patch_mpp: float = 4.0, patch_px: int = 224, min_tissue: float = 0.25) -> Tiling:
     "Find the tissue of `slide` and the patches to keep."
-    overview, side_um = slide.overview(OVERVIEW_MPP), patch_mpp * patch_px
+    slide.require_he()
+    overview = slide.overview()
     kinds, white = sort_pixels(overview)
+    side_um = patch_mpp * patch_px
     patches = grid_patches(kinds, side_um, min_tissue)
-    patches[["x", "y"]] = (patches[["column", "row"]].to_numpy() * side_um / slide.mpp).round().astype(
-        int
-    ) + slide.origin_px
+    offsets_px = patches[["column", "row"]].to_numpy() * side_um / slide.mpp
+    patches[["x", "y"]] = offsets_px.round().astype(int) + slide.origin_px
     return Tiling(overview, kinds, white, patches, side_um)
 
 # %% ../../nbs/00_tiling.ipynb #2884b587
 _STAIN_PATCHES = 24
+_STAIN_PIXELS = 60_000
+_COARSEST_TIMES_ASKED = 1.5
 
 
 def read_patches(
@@ -178,20 +281,31 @@ def read_patches(
     batch: int = 8,
 ) -> Iterator[np.ndarray]:
     "Normalised patches, in batches."
-    slide.require(1.5 * settings.patch_mpp, f"patches at {settings.patch_mpp:g} um/px")
-    kept_px, size_px = tiling.kept_px, (settings.patch_px, settings.patch_px)
+    slide.require(_COARSEST_TIMES_ASKED * settings.patch_mpp, f"patches at {settings.patch_mpp:g} um/px")
+    read = partial(slide.read, size_px=(settings.patch_px, settings.patch_px), mpp=settings.patch_mpp)
+    kept_px = tiling.kept_px
     wanted_px = kept_px if corners_px is None else corners_px
-    spread = kept_px[:: len(kept_px) // _STAIN_PATCHES + 1] if settings.stain == "slide" else kept_px[:0]
-    sample = {tuple(xy): slide.read(xy, size_px, settings.patch_mpp) for xy in spread}
-    stain = fit_stain(np.stack(list(sample.values())), tiling.white, most_px=60_000) if sample else None
+    sample = {}
+    slide_stain = None
+    if settings.stain == "slide" and len(kept_px):
+        sample = {tuple(xy): read(xy) for xy in kept_px[:: len(kept_px) // _STAIN_PATCHES + 1]}
+        slide_stain = fit_stain(np.stack(list(sample.values())), tiling.white, _STAIN_PIXELS)
+    unfitted = []
 
-    def read(corners: np.ndarray) -> np.ndarray:
-        raw = [
-            sample[xy] if xy in sample else slide.read(xy, size_px, settings.patch_mpp) for xy in map(tuple, corners)
-        ]
-        return normalise(np.stack(raw), settings.stain, reference, stain, tiling.white)
+    def normalised(xy: tuple) -> np.ndarray:
+        patch = sample[xy] if xy in sample else read(xy)
+        if settings.stain == "none":
+            return patch
+        stain = fit_stain(patch) if settings.stain == "patch" else slide_stain
+        if stain is None:
+            unfitted.append(xy)
+        return apply_stain(patch, stain, reference, PURE_WHITE if settings.stain == "patch" else tiling.white)
 
-    return read_ahead(read, (wanted_px[i : i + batch] for i in range(0, len(wanted_px), batch)))
+    batches = (wanted_px[start : start + batch] for start in range(0, len(wanted_px), batch))
+    yield from read_ahead(lambda corners: np.stack([normalised(tuple(xy)) for xy in corners]), batches)
+    if unfitted:
+        share = f"{len(unfitted):,} of its {len(wanted_px):,} patches"
+        slide.note(f"No stain could be fitted for {share}, which are not normalised.")
 
 # %% ../../nbs/00_tiling.ipynb #bf644bec
 def overlapping_spans(length_px: int, patch_px: int, stride_px: int) -> np.ndarray:

@@ -9,38 +9,30 @@ import cv2
 import numpy as np
 
 from ..core.palette import GREY, PALETTE, as_rgb
+from .reading import OVERVIEW_MPP
 from .thumbnails import fitted, thumbnail
-from .tiling import OVERVIEW_MPP, Kind, Tiling
+from .tiling import Kind, Tiling
 
 # %% auto #0
-__all__ = ['PATCH_COLOURS', 'tiling_thumbnail']
+__all__ = ['PATCH_COLOURS', 'FRAME', 'CROSS', 'tiling_thumbnail']
 
 # %% ../../nbs/lib/slides/tiling_pictures.ipynb #4ff54ffd
 PATCH_COLOURS = {"kept": PALETTE[0], "little tissue": GREY, "pen": PALETTE[1], "black": PALETTE[4], "fold": PALETTE[3]}
+FRAME = np.array([[(0, 0), (1, 0), (1, 1), (0, 1), (0, 0)]])
+CROSS = np.array([[(0, 0), (1, 1)], [(0, 1), (1, 0)]])
+_BOLD_FROM_PX = 40
 
 
 def tiling_thumbnail(tiling: Tiling) -> bytes:
     "A JPEG of a slide with its mask and its patches."
     small, zoom = fitted(tiling.overview)
-    mask = fitted((tiling.kinds == Kind.tissue).astype(np.uint8) * 255)[0] > 127
-    cv2.drawContours(
-        small,
-        cv2.findContours(mask.astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0],
-        -1,
-        (0, 0, 0),
-        1,
-        cv2.LINE_AA,
-    )
-    side = tiling.side_um / OVERVIEW_MPP * zoom
+    mask, _ = fitted((tiling.kinds == Kind.tissue).astype(np.uint8) * 255)
+    contours, _ = cv2.findContours((mask > 127).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    cv2.drawContours(small, contours, -1, (0, 0, 0), 1, cv2.LINE_AA)
+    side_px = tiling.side_um / OVERVIEW_MPP * zoom
+    width = 2 if side_px > _BOLD_FROM_PX else 1
     for patch in tiling.patches[tiling.patches.dropped != "glass"].itertuples():
-        (x0, y0), (x1, y1) = (
-            (np.array([[patch.column, patch.row], [patch.column + 1, patch.row + 1]]) * side).astype(int).tolist()
-        )
-        colour, width = as_rgb(PATCH_COLOURS[patch.dropped or "kept"]), 1 + (side > 40)
-        lines = (
-            [[(x0, y0), (x1, y1)], [(x0, y1), (x1, y0)]]
-            if patch.dropped
-            else [[(x0, y0), (x1, y0), (x1, y1), (x0, y1)]]
-        )
-        cv2.polylines(small, np.array(lines, np.int32), True, colour, width, cv2.LINE_AA)
+        lines = ((patch.column, patch.row) + (CROSS if patch.dropped else FRAME)) * side_px
+        colour = as_rgb(PATCH_COLOURS[patch.dropped or "kept"])
+        cv2.polylines(small, lines.astype(np.int32), False, colour, width, cv2.LINE_AA)
     return thumbnail(small, OVERVIEW_MPP / zoom)

@@ -8,12 +8,15 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-from ..core.cache import cached
+import pandas as pd
+
+from ..core.cache import cached, retry_next_time
 from ..settings import FeatureSettings
 from ..slides.batch import Row, for_each_slide
 from ..slides.reading import Slide, SlideFile
+from ..slides.tiled_cohorts import TiledCohort
 from ..slides.tiling import tile_slide
-from ..slides.tiling_pictures import tiling_thumbnail
+from ..slides.tiling_pictures import PATCH_COLOURS, tiling_thumbnail
 from .folder import Study
 
 # %% auto #0
@@ -25,17 +28,25 @@ def _tile(settings: FeatureSettings, out: Path, file: SlideFile) -> Row:
     tiling = tile_slide(slide, settings.patch_mpp, settings.patch_px, settings.min_tissue)
     (out / f"{file.slide_id}.jpg").write_bytes(tiling_thumbnail(tiling))
     row = {"mpp": slide.mpp, **tiling.patches.dropped.replace("", "kept").value_counts()}
-    return row | ({"status": "ok"} if "kept" in row else {"status": "empty", "reason": tiling.why_empty()})
+    if not len(tiling.kept_px):
+        return row | {"status": "empty", "reason": tiling.why_empty()}
+    return row | {"status": "ok", "reason": " ".join(slide.notes)}
 
 
-def tiling_step(study: Study, cohort: str) -> Path:
-    "A picture of each slide's patches, and `slides.parquet` with their counts."
-    files, settings = study.slides(cohort), study.settings.features
+def tiling_step(study: Study, cohort: str) -> TiledCohort:
+    "The patches of every slide of a cohort."
+    files = study.slides(cohort)
+    settings = study.settings.features
 
     def build(out: Path) -> None:
-        for_each_slide(partial(_tile, settings, out), files, study.settings.study, "Tiling").to_parquet(
-            out / "slides.parquet"
-        )
+        rows = for_each_slide(partial(_tile, settings, out), files, study.settings.study, "Tiling")
+        table = rows.reindex(columns=["slide_id", "status", "mpp", *PATCH_COLOURS, "reason"])
+        table[list(PATCH_COLOURS)] = table[list(PATCH_COLOURS)].fillna(0).astype(int)
+        table.to_parquet(out / "slides.parquet")
+        if (table.status == "failed").any():
+            retry_next_time(out)
 
+    slides = {file.slide_id: file.stamp() for file in files}
     grid = (settings.patch_mpp, settings.patch_px, settings.min_tissue)
-    return cached(study.cache(cohort, "tiling"), build, slides=[file.stamp() for file in files], settings=grid)
+    folder = cached(study.cache(cohort, "tiling"), build, slides=slides, settings=grid)
+    return TiledCohort(pd.read_parquet(folder / "slides.parquet"), files, folder)
