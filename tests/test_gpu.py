@@ -15,6 +15,7 @@ from pleo_stage.nets.encoder_lookup import find_encoder
 from pleo_stage.nets.encoders import Encoder
 from pleo_stage.nuclei.attributes import load_backbone, train_task
 from pleo_stage.nuclei.compact import read_compact
+from pleo_stage.nuclei.compact_lessons import from_outlines
 from pleo_stage.nuclei.compact_training import train_compact
 from pleo_stage.nuclei.segmentation_scores import paired_dots
 from pleo_stage.nuclei.training_sets import Example
@@ -23,7 +24,7 @@ from pleo_stage.settings import AttributeSettings, FinetuneSettings, MilSettings
 from pleo_stage.slides import batch
 from pleo_stage.stage import extract, mil
 from pleo_stage.stage.bracs_ft import finetune
-from pleo_stage.stage.features import read_features
+from pleo_stage.stage.features import read_bag
 from pleo_stage.stage.patients import Patients
 from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
 
@@ -61,7 +62,7 @@ def test_features_of_several_slides_at_once(gpu, slides, tmp_path, monkeypatch, 
         extract._loaded.clear()
     assert status.status.tolist() == ["ok", "ok", "ok", "failed"]
     for name in status.slide_id[:3]:
-        assert cosines(*(read_features(tmp_path / side / f"{name}.h5")[0] for side in ("cpu", "gpu"))).min() >= 0.999
+        assert cosines(*(read_bag(tmp_path / side / f"{name}.h5")[0] for side in ("cpu", "gpu"))).min() >= 0.999
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((8, 0), torch.bfloat16), ((7, 5), torch.float16)])
@@ -176,8 +177,10 @@ def test_training_the_compact_segmenter(gpu, tmp_path):
     rgb, labels = paint(rng := np.random.default_rng(0), make_scene(rng, Plan((80, 80), nest_um=40)), 0.25)
 
     def run(device):
-        network, sets = read_compact(shipped("assets/compact.safetensors")), [[Example("a", "a", rgb, 0.25, labels)]]
-        return train_compact(network, sets, tmp_path / f"{device}.safetensors", steps=3, batch_size=2, device=device)
+        network = read_compact(shipped("assets/compact.safetensors"))
+        lessons = [from_outlines(Example("a", "a", rgb, 0.25, labels))]
+        path = tmp_path / f"{device}.safetensors"
+        return train_compact(network, [lessons] * 2, path, steps=3, learning_rate=1e-3, device=device)
 
     expected = run("cpu")
     with gpu():

@@ -31,6 +31,20 @@ def predictions(rows, classes, seed=0, signal=0.3):
     return truth, p, p.argmax(1)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_metrics_equal_scikit_learn_on_the_same_resamples(seed):
+    rng = np.random.default_rng(seed)
+    n, k = rng.integers(12, 80), rng.integers(2, 6)
+    truth, p, called = np.arange(n) % k, rng.random((n, k)).round(1), rng.integers(k - 1, size=n)
+    counts = next(stratified_counts(truth, 5, seed))
+    for column, ours in zip(counts.T, all_metrics(truth, p, called, counts).to_numpy(), strict=True):
+        y, q, c = (np.repeat(values, column, axis=0) for values in (truth, p, called))
+        precision, recall, f1, _ = sk.precision_recall_fscore_support(y, c, average="macro", zero_division=0)
+        areas = [score(np.eye(k)[y], q) for score in (sk.roc_auc_score, sk.average_precision_score)]
+        assert np.allclose(ours, [*areas, sk.accuracy_score(y, c), f1, precision, recall], atol=1e-12, rtol=0)
+        assert np.array_equal(np.bincount(y), np.bincount(truth))
+
+
 def test_two_classes_have_scikit_learns_sensitivity_and_specificity():
     truth, p, called = predictions(75, 2)
     table = bootstrap(truth, p, called, 200, names=("negative", "positive"))

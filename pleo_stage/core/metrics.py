@@ -14,7 +14,7 @@ import pandas as pd
 # %% auto #0
 __all__ = ['METRICS', 'BY_CLASS', 'Estimate', 'estimate', 'resamples_used', 'stratified_counts', 'resampled_counts',
            'percentile_table', 'running_sums', 'Ranking', 'roc_band', 'Scorer', 'all_metrics', 'share_interval',
-           'patients_behind', 'exact_at_the_ends', 'bootstrap', 'across_folds', 'paired_bootstrap',
+           'patients_behind', 'exact_at_the_ends', 'bootstrap', 'mean_interval', 'across_folds', 'paired_bootstrap',
            'paired_permutation']
 
 # %% ../../nbs/lib/core/metrics.ipynb #b450544f
@@ -304,22 +304,25 @@ def bootstrap(
     return exact_at_the_ends(table, patients_behind(truth, called, names, groups))
 
 # %% ../../nbs/lib/core/metrics.ipynb #35f037e0
+def mean_interval(rows: pd.DataFrame, overlap: float = 0.0) -> pd.DataFrame:
+    "Each column's mean, with Student's interval. `overlap` is the ratio of tested to trained patients, for folds."
+    from scipy.special import stdtrit
+
+    reach = stdtrit(rows.count() - 1, 1 - _TAIL) * rows.std() * np.sqrt(1 / rows.count() + overlap)
+    return _table(rows.mean(), rows.mean() - reach, rows.mean() + reach)
+
+
 def across_folds(
     by_fold: pd.DataFrame,  # a row of metrics for each fold, of each repeat
     folds: int | None = None,  # in one repeat; by default there is only one
     behind: Mapping[str, int] | None = None,  # `patients_behind` all the folds, if the columns are rates
 ) -> pd.DataFrame:
     "A table of `metric, value, low, high`. Folds in which a metric is NaN do not count for it."
-    from scipy.special import stdtrit
-
-    scored = by_fold.count()
-    tested_to_trained = 1 / max((folds or len(by_fold)) - 1, 1)
-    reach = stdtrit(scored - 1, 1 - _TAIL) * by_fold.std() * np.sqrt(1 / scored + tested_to_trained)
-    mean = by_fold.mean()
+    table = mean_interval(by_fold, overlap=1 / max((folds or len(by_fold)) - 1, 1))
     if behind is None:
-        return _table(mean, mean - reach, mean + reach)
-    lowest = np.where(mean.index == "quadratic_kappa", -1, 0)
-    return exact_at_the_ends(_table(mean, (mean - reach).clip(lower=lowest), (mean + reach).clip(upper=1)), behind)
+        return table
+    lowest = np.where(table.metric == "quadratic_kappa", -1, 0)
+    return exact_at_the_ends(table.assign(low=table.low.clip(lower=lowest), high=table.high.clip(upper=1)), behind)
 
 # %% ../../nbs/lib/core/metrics.ipynb #97afa66a
 def paired_bootstrap(

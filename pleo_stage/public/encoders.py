@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
-from ..core.metrics import across_folds, bootstrap, paired_permutation
+from ..core.metrics import mean_interval
+from ..core.progress import progress
 from ..nets.encoder_lookup import find_encoder
 from ..nets.encoders import Encoder
 from ..nuclei.compact_training import restain
@@ -20,6 +20,7 @@ from ..nuclei.training_sets import Tables, read_m2c
 from ..settings import FeatureSettings, FinetuneSettings, StudySettings
 from ..slides.stain import fit_stain, normalise
 from ..stage.bracs_ft import finetune
+from ..stage.candidates import Candidate, Candidates
 from ..stage.patch_sets import image_patches, read_patch_set, write_patch_set
 
 # %% auto #0
@@ -31,42 +32,61 @@ def finetuning_results(data: Path, work: Path) -> Tables:
     zipfile.ZipFile(data / "idc_patches/patches.zip").extractall(work)
     (work / "patches.csv").write_bytes((data / "idc_patches/patches.csv").read_bytes())
     write_patch_set(image_patches(work / "patches.csv", FeatureSettings(patch_px=64, stain="none")), work, seed=0)
-    (patches, table), settings = read_patch_set(work), FinetuneSettings()
-    runs = {
-        how: finetune(find_encoder("resnet18"), how, patches, table, settings, StudySettings(), work / how)
-        for how in ("full", "frozen")
-    }
-    p, losses = (
-        {how: run[1] for how, run in runs.items()},
-        pd.DataFrame({how: run[2].validation for how, run in runs.items()}),
-    )
-    test = table.loc[p["full"].index]
-    truth, (full, frozen) = p["full"].columns.get_indexer(test.label), (q.to_numpy() for q in p.values())
-    metrics = {how: bootstrap(truth, q.to_numpy(), q.to_numpy().argmax(1)) for how, q in p.items()}
-    tests = paired_permutation(truth, full, frozen, test.patient_id.to_numpy(str))
+    patches = read_patch_set(work)
+    spec = find_encoder("resnet18")
+    study = StudySettings()
+    trained = []
+    for how in ("full", "frozen"):
+        _, p, losses = finetune(spec, how, patches.pixels, patches.table, FinetuneSettings(), study, work / how)
+        trained.append(Candidate(how, work, losses, p))
+    candidates = Candidates(trained, patches, study)
     return {
-        "idc": pd.concat(metrics, names=["encoder", None]).reset_index(level=0),
-        "idc_full_less_frozen": tests,
-        "idc_validation_loss": losses,
+        "idc": candidates.metrics,
+        "idc_differences": candidates.differences,
+        "idc_validation_loss": pd.DataFrame({one.name: one.losses.validation for one in trained}),
     }
 
 # %% ../../nbs/lib/public/encoders.ipynb #e80f9c54
+_PATCH_PX = 224
+_SHARED_PX = 56
+_FITTED_PX = 60_000
+
+
+def _quarters(rgb: np.ndarray) -> np.ndarray:
+    "The four patches of a square that is two patches wide."
+    return rgb.reshape(2, _PATCH_PX, 2, _PATCH_PX, 3).swapaxes(1, 2).reshape(4, _PATCH_PX, _PATCH_PX, 3)
+
+
+def _movement(encoder: Encoder, original: np.ndarray, restained: np.ndarray, method: str) -> float:
+    before, after = (
+        encoder.encode(normalise(patches, method, slide_stain=fit_stain(patches, most_px=_FITTED_PX)))
+        for patches in (original, restained)
+    )
+    between_patches = np.linalg.norm(before - np.roll(before, 1, axis=0), axis=1).mean()
+    return np.linalg.norm(before - after, axis=1).mean() / between_patches
+
+
+def _framing(rgb: np.ndarray, patches: np.ndarray, method: str) -> float:
+    step_px = _PATCH_PX - _SHARED_PX
+    frames = np.stack([rgb[:_PATCH_PX, :_PATCH_PX], rgb[:_PATCH_PX, step_px : step_px + _PATCH_PX]])
+    left, right = normalise(frames, method, slide_stain=fit_stain(patches, most_px=_FITTED_PX)).astype(int)
+    return abs(left[:, step_px:] - right[:, :_SHARED_PX]).mean()
+
+
 def stain_results(data: Path) -> Tables:
     "The stability of each way to normalise, on BRCA-M2C."
-    encoder, rng = Encoder(find_encoder("resnet18")).frozen(), np.random.default_rng(0)
-    moved: dict[str, list] = {method: [] for method in ("none", "patch", "slide")}
-    framed: dict[str, list] = {method: [] for method in moved}
-    for example in tqdm(read_m2c(data / "brca_m2c"), "Stain"):
-        images = [example.rgb[:448, :448], (255 * restain(example.rgb[:448, :448], rng)).astype(np.uint8)]
-        quarters = [image.reshape(2, 224, 2, 224, 3).swapaxes(1, 2).reshape(4, 224, 224, 3) for image in images]
-        for method, ratios in moved.items():
-            a, b = (
-                encoder.encode(normalise(patches, method, slide_stain=fit_stain(patches, most_px=60_000)))
-                for patches in quarters
-            )
-            frames = np.stack([example.rgb[:224, :224], example.rgb[:224, 168:392]])
-            left, right = normalise(frames, method, slide_stain=fit_stain(quarters[0], most_px=60_000)).astype(int)
-            framed[method].append(abs(left[:, 168:] - right[:, :56]).mean())
-            ratios.append(np.linalg.norm(a - b, axis=1).mean() / np.linalg.norm(a - np.roll(a, 1, 0), axis=1).mean())
+    encoder = Encoder(find_encoder("resnet18")).frozen()
+    rng = np.random.default_rng(0)
+    methods = ("none", "patch", "slide")
+    moved = []
+    framed = []
+    for example in progress(read_m2c(data / "brca_m2c"), "Stain", "image"):
+        square = example.rgb[: 2 * _PATCH_PX, : 2 * _PATCH_PX]
+        original = _quarters(square)
+        restained = _quarters((255 * restain(square, rng)).astype(np.uint8))
+        moved.append({method: _movement(encoder, original, restained, method) for method in methods})
+        framed.append({method: _framing(example.rgb, original, method) for method in methods})
     tables = {"stability": moved, "framing": framed}
-    return {name: across_folds(pd.DataFrame(rows)).rename(columns={"metric": "stain"}) for name, rows in tables.items()}
+    return {
+        name: mean_interval(pd.DataFrame(rows)).rename(columns={"metric": "stain"}) for name, rows in tables.items()
+    }

@@ -6,120 +6,169 @@
 from __future__ import annotations
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..core.metrics import BY_CLASS, bootstrap, paired_permutation
+from ..core.metrics import BY_CLASS, METRICS, estimate, resamples_used
 from ..core.palette import PALETTE
-from ..core.plots import confusion, panels, show_tissue, styled
+from ..core.plots import confusion, panels, state
+from ..files import counted
 from ..nets.encoder_lookup import find_encoder
 from .page import Report, interval
 from .stage import readable
 from ..settings import Settings
-from ..stage.patch_sets import BRACS_CLASSES, SPLITS, read_patch_set
+from ..stage.candidates import Candidates
+from ..stage.patch_sets import BRACS_CLASSES, PatchSet
 
 # %% auto #0
-__all__ = ['by_class', 'show_finetuning']
+__all__ = ['show_patches', 'show_training', 'by_class', 'show_comparison', 'show_calls']
 
-# %% ../../nbs/lib/reports/encoders.ipynb #ee6ec246
-def by_class(metrics: dict[str, pd.DataFrame], classes: tuple[str, ...]) -> pd.DataFrame:
-    "A row for each metric and class, and a column for each candidate's `bootstrap` table."
-    cells = {
-        name: dict(zip(table.metric, map(interval, table.itertuples()), strict=True)) for name, table in metrics.items()
-    }
-    return pd.DataFrame(
-        [
-            {"metric": readable(metric), "class": c or "macro average"}
-            | {name: found[f"{metric}_{c}" if c else metric] for name, found in cells.items()}
-            for metric in BY_CLASS
-            for c in ("", *classes)
-        ]
+# %% ../../nbs/lib/reports/encoders.ipynb #c7af89f6
+_LESIONS = (
+    "N is normal tissue, PB a benign lesion, UDH usual ductal hyperplasia, FEA flat epithelial atypia, ADH atypical "
+    "ductal hyperplasia, DCIS ductal carcinoma in situ and IC invasive carcinoma."
+)
+
+
+def show_patches(report: Report, patches: PatchSet) -> None:
+    "Add the patches and their split to `report`."
+    report.heading("The patches")
+    key = f" {_LESIONS}" if patches.classes == BRACS_CLASSES else ""
+    report.figure(patches.plot(), "patches", f"One patch of each class, as the encoders see it.{key}")
+    report.table(patches.counts().reset_index(), "patches", "Patches by set and class. No patient is in two sets.")
+    for note in patches.notes:
+        report.note(note)
+
+# %% ../../nbs/lib/reports/encoders.ipynb #cd77357a
+_WAYS = {
+    "frozen": "The encoder is left as it was published, and only a last layer learns the classes.",
+    "full": "Every weight of the encoder goes on learning from the patches.",
+    "lora": "The encoder keeps its weights, and learns a small correction to some of them (low-rank adaptation).",
+}
+
+
+def show_training(report: Report, candidates: Candidates, settings: Settings) -> None:
+    "Add how the candidates were trained, and which was chosen, to `report`."
+    report.heading("Training")
+    report.explain("loss", "How wrong the probabilities are, on average. Lower is better.")
+    report.explain("epoch", "One round of training, on as many patches of each class as the rarest class has.")
+    for candidate in candidates.all:
+        how = candidate.name.split()[0]
+        report.explain(candidate.name, _WAYS[how])
+        spec = find_encoder(str(candidate.folder))
+        report.made_with(candidate.name, {"weights": spec.digest, "licence": spec.licence})
+    caption = (
+        f"The loss after each epoch. Each candidate is kept at the ring, where its validation loss is lowest. The "
+        f"lowest of all is that of {candidates.chosen.name}, which is therefore chosen."
+    )
+    losses = pd.concat({one.name: one.losses.set_axis(one.losses.index + 1) for one in candidates.all})
+    report.figure(candidates.plot(), "losses", caption, losses.rename_axis(["encoder", "epoch"]).reset_index())
+    report.made_with("Fine-tuning", settings.finetune.model_dump())
+    report.methods(_methods(candidates, settings))
+
+
+def _methods(candidates: Candidates, settings: Settings) -> str:
+    patches = candidates.patches
+    train, validation, test = patches.counts().iloc[:, 0]
+    scale = f" at {patches.mpp:g} µm per pixel" if patches.mpp else ""
+    resamples = resamples_used(len(candidates.test), settings.study.resamples)
+    return (
+        f"We used {len(patches.table):,} patches of {patches.pixels.shape[1]} pixels{scale} in {len(patches.classes)} "
+        f"classes, split by patient into training ({train} patients), validation ({validation}) and test ({test}) "
+        f"sets. Each candidate ({', '.join(one.name for one in candidates.all)}) was trained with Adam for "
+        f"{counted(settings.finetune.epochs, 'class-balanced epoch')}, in augmented batches of "
+        f"{settings.finetune.batch_size}. The epoch and the candidate with the lowest validation cross-entropy were "
+        f"kept. Intervals are the middle 95% of {resamples:,} bootstrap resamples of whole test patients, or exact for "
+        "rates of 0 or 1, and p values come from paired permutation tests that swap whole patients."
     )
 
+# %% ../../nbs/lib/reports/encoders.ipynb #ee6ec246
+def by_class(metrics: pd.DataFrame, classes: tuple[str, ...]) -> pd.DataFrame:
+    "A row for each metric and class, and a column for each encoder in `metrics`."
+    rows = []
+    for metric, name in itertools.product(BY_CLASS, ["", *classes]):
+        own = metrics[metrics.metric == (f"{metric}_{name}" if name else metric)]
+        cells = {row.encoder: interval(row) for row in own.itertuples()}
+        rows.append({"metric": readable(metric), "class": name or "macro average"} | cells)
+    return pd.DataFrame(rows)
+
 # %% ../../nbs/lib/reports/encoders.ipynb #ec7c2a9a
-def _show_patches(
-    report: Report, patches: np.ndarray, table: pd.DataFrame, classes: tuple[str, ...], mpp: float
-) -> None:
-    report.text("The patches", "heading")
-    figure, axes = panels(min(len(classes), 7), -(-len(classes) // 7), size=(1.4, 1.65))
-    for number, (ax, name) in enumerate(itertools.zip_longest(axes, classes)):
-        show_tissue(ax, patches[(table.label == name).idxmax()], mpp, name, bar=number == 0) if name else ax.axis("off")
-    report.figure(figure, "patches", "One patch of each class, as the encoders see it.")
-    counts = pd.crosstab(table.split, table.label).reindex(index=SPLITS, columns=classes)
-    counts.insert(0, "patients", table.groupby("split").patient_id.nunique(), allow_duplicates=True)
-    report.table(counts.reset_index(), "patches", "Patches by set and class. No patient is in two sets.")
+_FEW_PATIENTS = 20
 
 
-@styled()
-def _comparison(metrics: dict[str, pd.DataFrame], candidates: dict[str, Path]) -> Figure:
-    figure, (scores, losses) = panels(2, size=(4.6, 3.2))
-    for number, (name, table) in enumerate(metrics.items()):
-        six, colour = table.head(6), PALETTE[number % len(PALETTE)]
-        at = np.arange(6) + 0.6 * (number + 0.5) / len(metrics) - 0.3
-        scores.vlines(at, six.low, six.high, colour)
-        scores.plot(at, six.value, "o", c=colour)
-        loss = pd.read_parquet(candidates[name] / "losses.parquet").validation
-        losses.plot(loss.index + 1, loss, ".-", c=colour, label=name)
-    scores.set_xticks(range(6), ["ROC AUC", "PR AUC", "Accuracy", "F1", "Precision", "Recall"], size=8)
-    scores.set(xlabel="Metric", ylabel="Value on the test patients")
-    losses.set(xlabel="Epoch", ylabel="Validation loss")
-    losses.legend()
-    losses.xaxis.get_major_locator().set_params(integer=True)
+def _finding(candidates: Candidates) -> str:
+    chosen = candidates.chosen.name
+    test = candidates.test
+    accuracy = estimate(candidates.metrics[candidates.metrics.encoder == chosen], "accuracy")
+    commonest = test.label.value_counts().max()
+    sentences = [
+        f"The chosen encoder, {chosen}, gave the right class to {round(accuracy.value * len(test)):,} of {len(test):,} "
+        f"patches from {counted(test.patient_id.nunique(), 'new patient')} ({accuracy.value:.0%}; 95% interval "
+        f"{accuracy.low:.0%} to {accuracy.high:.0%}), against {commonest:,} by guessing the commonest class."
+    ]
+    gains = candidates.differences.query("metric == 'accuracy'")
+    if len(gains):
+        gain = gains.iloc[0]  # over the runner-up
+        other = f"The next best, {gain.less}, got {round((accuracy.value - gain.value) * len(test)):,} right"
+        if gain.p_value < 0.05 and estimate(gains.head(1), "accuracy").excludes(0):
+            sentences.append(f"{other}, which is clearly {'fewer' if gain.value > 0 else 'more'}.")
+        else:
+            sentences.append(f"{other}, and these patients cannot tell the two apart.")
+    if test.patient_id.nunique() < _FEW_PATIENTS:
+        sentences.append("With so few test patients, even the intervals are rough.")
+    return " ".join(sentences)
+
+
+def _comparison(candidates: Candidates) -> Figure:
+    figure, (ax,) = panels(size=(6.4, 3.4))
+    for number, candidate in enumerate(candidates.all):
+        six = candidates.metrics[candidates.metrics.encoder == candidate.name].set_index("metric").loc[list(METRICS)]
+        places = np.arange(len(METRICS)) + 0.6 * (number + 0.5) / len(candidates.all) - 0.3
+        colour = PALETTE[number % len(PALETTE)]
+        ax.vlines(places, six.low, six.high, colour)
+        ax.plot(places, six.value, "o", c=colour, label=candidate.name)
+    ax.set_xticks(range(len(METRICS)), map(readable, METRICS))
+    ax.set(xlabel="Metric", ylabel="Value, with its 95% interval", ylim=(0, 1.02))
+    ax.legend(loc="best")
+    state(ax, f"n = {len(candidates.test):,} patches of {counted(candidates.test.patient_id.nunique(), 'patient')}")
     return figure
 
-# %% ../../nbs/lib/reports/encoders.ipynb #50b1f055
-@styled()
-def show_finetuning(report: Report, patch_set: Path, candidates: dict[str, Path], settings: Settings) -> None:
-    "Add the results of `patches_step` and `finetune_step` to `report`."
-    (patches, table), study, best = read_patch_set(patch_set), settings.study, next(iter(candidates))
-    classes = tuple(sorted(set(table.label), key=lambda c: (BRACS_CLASSES.index(c) if c in BRACS_CLASSES else 99, c)))
-    test = table[table.split == "test"]
-    truth = pd.Index(classes).get_indexer(test.label)
-    p = {
-        name: pd.read_parquet(folder / "test.parquet")[list(classes)].to_numpy() for name, folder in candidates.items()
-    }
-    metrics = {name: bootstrap(truth, q, q.argmax(1), study.resamples, study.seed, classes) for name, q in p.items()}
-    report.text(
-        f"The validation patients chose {best}. On {len(test):,} patches of {test.patient_id.nunique()} other "
-        "patients its "
-        f"macro F1 is {interval(metrics[best].iloc[3])} and its ROC AUC {interval(metrics[best].iloc[0])}.", "lead",
-    )  # fmt: skip
-    report.summary["headline"] = f"F1 {metrics[best].value[3]:.3f}"
-    if classes == BRACS_CLASSES and "slide_id" in table and table.slide_id.str.startswith("BRACS_").all():
+# %% ../../nbs/lib/reports/encoders.ipynb #25e082ac
+def show_comparison(report: Report, candidates: Candidates) -> None:
+    "Add the finding, and the candidates' results on the test patients, to `report`."
+    report.finding(_finding(candidates))
+    report.heading("The test patients")
+    patches = candidates.patches
+    if patches.is_bracs and patches.classes == BRACS_CLASSES:
         report.beside_paper(
             "On BRACS the paper's macro F1 was 0.433 for fine-tuned UNI, 0.389 for frozen UNI and 0.351 for ResNet-50."
         )
-    caption = (
-        "Left: test metrics with 95% intervals, from resampling patches. Right: the validation loss; "
-        "its lowest point is kept."
-    )
-    report.figure(_comparison(metrics, candidates), "comparison", caption)
-    long = pd.concat(metrics, names=["encoder", None]).reset_index(level=0)
-    report.table(long, "metrics", "Test metrics by class, with 95% intervals.", by_class(metrics, classes))
-    tests = {
-        f"{a} less {b}": paired_permutation(
-            truth, p[a], p[b], test.patient_id.to_numpy(str), study.resamples, study.seed
+    caption = "Results on the test patients: accuracy, and macro averages. The 95% intervals resample whole patients."
+    report.figure(_comparison(candidates), "comparison", caption)
+    caption = "The same by class, with 95% intervals."
+    report.table(candidates.metrics, "metrics", caption, by_class(candidates.metrics, patches.classes))
+    differences = candidates.differences
+    if len(differences):
+        shown = differences[["encoder", "less"]].assign(
+            metric=differences.metric.map(readable),
+            difference=[interval(row) for row in differences.itertuples()],
+            p=differences.p_value,
         )
-        for a, b in itertools.combinations(p, 2)
-    }
-    if tests:
         caption = (
-            "Two-sided paired permutation tests. A patient's patches are swapped together, so few patients cannot "
-            "give a small p."
+            "One encoder less another, on the same patients. p is how often chance alone gives so large a difference. "
+            "A patient's patches count as one, so fewer than six patients can never give a p under 0.05."
         )
-        long = pd.concat(tests, names=["comparison", None]).reset_index(level=0)
-        report.table(
-            long, "tests", caption, long.assign(metric=long.metric.map(readable)).rename(columns={"p_value": "p"})
-        )
-    report.figure(
-        confusion(test.label, np.array(classes)[p[best].argmax(1)], classes, "class"),
-        "confusion",
-        f"Test patches under {best}.",
-    )
-    _show_patches(report, patches, table, classes, settings.features.patch_mpp)
-    report.made_with("Fine-tuning", settings.finetune.model_dump())
-    for name, folder in candidates.items():
-        report.made_with(name, {"weights": (spec := find_encoder(str(folder))).digest, "licence": spec.licence})
+        report.table(differences, "tests", caption, shown)
+
+
+def show_calls(report: Report, candidates: Candidates) -> None:
+    "Add the chosen encoder's call for each test patch to `report`."
+    calls = candidates.predictions()
+    name = candidates.chosen.name
+    report.heading("Where it goes wrong")
+    figure = confusion(calls.label, calls.predicted, candidates.patches.classes, "class", "patches")
+    report.figure(figure, "confusion", f"The true class of each test patch, against the call of {name}.")
+    caption = f"The call and the probabilities of {name} for each test patch."
+    report.table(calls, "predictions", caption, mistakes=calls.label != calls.predicted)

@@ -13,8 +13,8 @@ import pandas as pd
 import torch
 from torch import nn
 from torch.nn import functional as F
-from tqdm import tqdm
 
+from ..core.progress import progress
 from ..files import atomic
 from ..nets.augment import augment
 from ..nets.devices import Learner, autocast, in_batches, pick_device
@@ -24,16 +24,22 @@ from ..nets.lora import add_lora
 from ..settings import FinetuneSettings, StudySettings
 
 # %% auto #0
-__all__ = ['PatchClassifier', 'balanced_epoch', 'classify', 'finetune']
+__all__ = ['ZOOM', 'TINT', 'PatchClassifier', 'balanced_epoch', 'classify', 'finetune']
 
 # %% ../../nbs/04_bracs_ft.ipynb #95872615
+ZOOM = 1.35  # the most by which a training patch is enlarged
+TINT = 0.08  # and the most by which one of its colours is changed
+
+# %% ../../nbs/04_bracs_ft.ipynb #d518a88d
 class PatchClassifier(nn.Module):
     "An encoder under a linear head."
 
     def __init__(self, spec: EncoderSpec, how: str, classes: int, patch_px: int, settings: FinetuneSettings) -> None:
         super().__init__()
-        self.encoder, self.how = Encoder(spec).requires_grad_(how == "full"), how
-        self.head = nn.Linear(self.encoder.encode(np.zeros((1, patch_px, patch_px, 3), np.uint8)).shape[1], classes)
+        self.how = how
+        self.encoder = Encoder(spec).requires_grad_(how == "full")
+        width = self.encoder.encode(np.zeros((1, patch_px, patch_px, 3), np.uint8)).shape[1]
+        self.head = nn.Linear(width, classes)
         self.merge = add_lora(self.encoder, settings.lora_rank).merge_and_unload if how == "lora" else lambda: None
 
     def forward(self, rgb: torch.Tensor) -> torch.Tensor:
@@ -51,13 +57,17 @@ class PatchClassifier(nn.Module):
         ]
         return torch.optim.Adam(groups, settings.head_learning_rate, amsgrad=True, fused=True)
 
-# %% ../../nbs/04_bracs_ft.ipynb #d518a88d
+# %% ../../nbs/04_bracs_ft.ipynb #6c6fd5b9
 def balanced_epoch(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     "A shuffled draw of positions in `labels`, the same number for each class."
-    groups = [np.flatnonzero(labels == c) for c in np.unique(labels)]
-    return rng.permutation(np.concatenate([rng.choice(g, min(map(len, groups)), replace=False) for g in groups]))
+    by_class = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    rarest = min(map(len, by_class))
+    return rng.permutation(np.concatenate([rng.choice(rows, rarest, replace=False) for rows in by_class]))
 
-# %% ../../nbs/04_bracs_ft.ipynb #2fedc489
+# %% ../../nbs/04_bracs_ft.ipynb #9e27a841
+_CLASSIFIED_AT_ONCE = 32
+
+
 def _batch(patches: np.ndarray, rows: Any, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.array(patches[np.asarray(rows)])).to(device).permute(0, 3, 1, 2)
 
@@ -66,7 +76,9 @@ def _batch(patches: np.ndarray, rows: Any, device: torch.device) -> torch.Tensor
 def classify(model: PatchClassifier, patches: np.ndarray, rows: np.ndarray) -> torch.Tensor:
     "The logits of some of the patches, without augmentation."
     device = model.eval().head.weight.device
-    return in_batches(lambda chosen: model(_batch(patches, chosen, device)).cpu(), torch.from_numpy(rows), 32)
+    return in_batches(
+        lambda chosen: model(_batch(patches, chosen, device)).cpu(), torch.from_numpy(rows), _CLASSIFIED_AT_ONCE
+    )
 
 
 def _train_epoch(
@@ -75,14 +87,13 @@ def _train_epoch(
     device = model.train().head.weight.device
 
     def loss_of(rows: np.ndarray) -> torch.Tensor:
-        logits = model(augment(_batch(patches, rows, device), zoom=1.35, tint=0.08))
+        logits = model(augment(_batch(patches, rows, device), ZOOM, TINT))
         return F.cross_entropy(logits, torch.from_numpy(truth[rows]).to(device))
 
-    return sum(
-        learner.step(loss_of, rows) * len(rows) for rows in np.array_split(order, max(1, len(order) // size))
-    ) / len(order)
+    batches = np.array_split(order, max(1, len(order) // size))
+    return sum(learner.step(loss_of, rows) * len(rows) for rows in batches) / len(order)
 
-# %% ../../nbs/04_bracs_ft.ipynb #59b228fd
+# %% ../../nbs/04_bracs_ft.ipynb #208c937a
 def finetune(
     spec: EncoderSpec,
     how: str,  # `frozen`, `full` or `lora`
@@ -97,24 +108,29 @@ def finetune(
     train, validation, test = (np.flatnonzero(table.split == name) for name in ("train", "validation", "test"))
     torch.manual_seed(study.seed)
     model = PatchClassifier(spec, how, len(classes), patches.shape[1], settings).to(pick_device(study.device))
-    learner, history, best = Learner(optimiser := model.optimiser(settings)), [], {}
-    fixed = {name for name, p in model.named_parameters() if not p.requires_grad}
+    learner = Learner(model.optimiser(settings))
+    fixed = {name for name, weights in model.named_parameters() if not weights.requires_grad}
+    losses: list[list[float]] = []
+    best: dict[str, torch.Tensor] = {}
     if checkpoint.exists():
-        state, optimiser_state, history, best = torch.load(checkpoint, "cpu", weights_only=True)
+        state, optimiser_state, losses, best = torch.load(checkpoint, "cpu", weights_only=True)
         model.load_state_dict(state, strict=False)
-        optimiser.load_state_dict(optimiser_state)
-    for epoch in tqdm(range(len(history), settings.epochs), f"{how} {spec.name}", unit="epoch"):
+        learner.optimiser.load_state_dict(optimiser_state)
+
+    for epoch in progress(range(len(losses), settings.epochs), f"{how} {spec.name}", "epoch"):
         torch.manual_seed(study.seed * 1000 + epoch)
         order = train[balanced_epoch(truth[train], np.random.default_rng([study.seed, epoch]))]
-        loss = _train_epoch(model, learner, patches, truth, order, settings.batch_size)
-        history.append(
-            [loss, F.cross_entropy(classify(model, patches, validation), torch.from_numpy(truth[validation])).item()]
-        )
+        training_loss = _train_epoch(model, learner, patches, truth, order, settings.batch_size)
+        logits = classify(model, patches, validation)
+        validation_loss = F.cross_entropy(logits, torch.from_numpy(truth[validation])).item()
         state = {name: value.cpu().clone() for name, value in model.state_dict().items() if name not in fixed}
-        best = state if history[-1][1] <= min(row[1] for row in history) else best
+        if all(validation_loss <= earlier for _, earlier in losses):
+            best = state
+        losses.append([training_loss, validation_loss])
         with atomic(checkpoint) as scratch:
-            torch.save([state, optimiser.state_dict(), history, best], scratch)
+            torch.save([state, learner.optimiser.state_dict(), losses, best], scratch)
+
     model.load_state_dict(best, strict=False)
     p = pd.DataFrame(classify(model, patches, test).softmax(1).numpy(), table.index[test], classes)
     model.merge()
-    return model.encoder.cpu(), p, pd.DataFrame(history, columns=["training", "validation"])
+    return model.encoder.cpu(), p, pd.DataFrame(losses, columns=["training", "validation"])

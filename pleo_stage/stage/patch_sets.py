@@ -7,27 +7,33 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import shapely
 from PIL import Image
-from tqdm import tqdm
 
 from ..clinical.rows import COLUMNS, slide_key
+from ..core.progress import progress
+from ..core.splits import deal_folds
 from ..core.tables import one_spelling, plain, read_table
-from ..files import InputError, find_files, some
+from ..files import InputError, counted, find_files, read_json, some, write_json
 from ..settings import FeatureSettings
-from ..slides.annotations import pair_marks, read_all_marks
+from ..slides.annotations import pair_marks, read_marks
 from ..slides.formats import PLAIN_SUFFIXES
 from ..slides.reading import Slide, SlideFile
 from ..slides.stain import load_reference, normalise
 from ..slides.tiling import read_patches, tile_slide
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 # %% auto #0
 __all__ = ['BRACS_CLASSES', 'Chunk', 'SPLITS', 'lesion_class', 'label_grid', 'annotated_patches', 'patch_files', 'image_patches',
-           'split_by_patient', 'write_patch_set', 'read_patch_set']
+           'split_by_patient', 'PatchSet', 'write_patch_set', 'read_patch_set']
 
 # %% ../../nbs/lib/stage/patch_sets.ipynb #bf6004e1
 _SPELLINGS = {"benign": "N", "normal": "N", "malignant": "IC", "pathologicabenign": "PB", "pathologicalbenign": "PB"}
@@ -43,43 +49,61 @@ def lesion_class(name: str) -> str:
 def label_grid(marks: pd.DataFrame, corners_px: np.ndarray, side_px: float, min_overlap: float) -> pd.Series:
     "The class of each patch that has one, indexed by its row in `corners_px`."
     cells = shapely.box(*corners_px.T, *(corners_px + side_px).T)
-    classed = marks[marks.label != ""]
-    areas = {
-        name: shapely.union_all(group.geometry) for name, group in classed.groupby(classed.label.map(lesion_class))
-    }
-    shares = pd.DataFrame(
-        {name: shapely.area(shapely.intersection(cells, area)) / side_px**2 for name, area in areas.items()}
-    )
-    return shares[shares.max(axis=1) > min_overlap].idxmax(axis=1)
+    is_ignored = marks.label.str.endswith("*")
+    ignored = shapely.union_all(marks.geometry[is_ignored])
+    classed = marks[(marks.label != "") & ~is_ignored]
+    shares = {}
+    for name, regions in classed.groupby(classed.label.map(lesion_class)).geometry:
+        area = shapely.union_all(regions).difference(ignored)
+        shares[name] = shapely.area(shapely.intersection(cells, area)) / side_px**2
+    table = pd.DataFrame(shares)
+    return table[table.max(axis=1) > min_overlap].idxmax(axis=1)
 
 # %% ../../nbs/lib/stage/patch_sets.ipynb #0f0198ac
-Chunk = tuple[np.ndarray, pd.DataFrame]  # patches, and their patient_id, label and split
+Chunk = tuple[np.ndarray, pd.DataFrame] | str  # patches with their patient_id, label and split; or a note on the input
 _SPLIT = {"split": ["set", "split", "subset"]}
+
+
+def _row_of(file: SlideFile, table: pd.DataFrame, sheet: Path) -> pd.Series:
+    rows = table[table.slide_id.map(slide_key) == slide_key(file.slide_id)]
+    if len(rows) != 1 or rows.patient_id.iloc[0] == "":
+        raise InputError(
+            f"{sheet} has {len(rows)} different rows for slide '{file.slide_id}'. Give it one, with its patient."
+        )
+    return rows.iloc[0]
 
 
 def annotated_patches(
     files: list[SlideFile], annotations: Path, sheet: Path, settings: FeatureSettings, min_overlap: float
 ) -> Iterator[Chunk]:
-    "The labelled patches of each annotated slide."
-    table = read_table(
-        sheet, {k: COLUMNS[k] for k in ("patient_id", "slide_id")} | _SPLIT, [["patient_id", "slide_id"]]
-    )
-    table = table.reindex(columns=["slide_id", "patient_id", "split"], fill_value="").drop_duplicates()
-    reference, paired = load_reference(settings.stain_reference), pair_marks(annotations, files)
-    for file in tqdm([file for file in files if file.slide_id in paired], "Patches", unit="slide"):
-        rows = table[table.slide_id.map(slide_key) == file.slide_id.casefold()]
-        if len(rows) != 1:
-            raise InputError(
-                f"{sheet} has {len(rows)} different rows for slide '{file.slide_id}'. Give it exactly one."
-            )
+    "The labelled patches of each annotated slide, and notes on what gave none."
+    ids = ["slide_id", "patient_id"]
+    table = read_table(sheet, {name: COLUMNS[name] for name in ids} | _SPLIT, [ids])
+    table = table.reindex(columns=[*ids, "split"], fill_value="").drop_duplicates()
+    reference = load_reference(settings.stain_reference)
+    paired = pair_marks(annotations, files)
+    for path, reason in paired.unused.items():
+        yield f"{path.name} is not used: {reason}"
+    unlabelled = list(paired.unmarked)
+    for file in progress([file for file in files if file.slide_id in paired], "Patches", "slide"):
+        row = _row_of(file, table, sheet)
         slide = Slide(file)
         tiling = tile_slide(slide, settings.patch_mpp, settings.patch_px, settings.min_tissue)
-        corners_px, marks = tiling.patches[["x", "y"]].to_numpy(), read_all_marks(paired[file.slide_id], slide)
-        if len(labels := label_grid(marks, corners_px, tiling.side_um / slide.mpp, min_overlap)):
-            patches = np.concatenate(list(read_patches(slide, tiling, settings, reference, corners_px[labels.index])))
-            yield patches, pd.DataFrame({"label": labels, **rows.iloc[0]})
+        corners_px = tiling.patches[["x", "y"]].to_numpy()
+        marks = read_marks(paired[file.slide_id], slide)
+        labels = label_grid(marks, corners_px, tiling.side_um / slide.mpp, min_overlap)
+        if labels.empty:
+            unlabelled.append(file.slide_id)
+            continue
+        patches = np.concatenate(list(read_patches(slide, tiling, settings, reference, corners_px[labels.index])))
+        yield patches, pd.DataFrame({"label": labels, **row})
+    if unlabelled:
+        yield f"No annotation labels a patch of {counted(len(unlabelled), 'slide')}: {some(unlabelled, 20)}."
 
 # %% ../../nbs/lib/stage/patch_sets.ipynb #d518e6ba
+_IMAGES_AT_ONCE = 256
+
+
 def _patch_table(source: Path) -> pd.DataFrame:
     if source.is_file():
         columns = {"file": ["file", "path", "image"], "label": ["label", "class"], "patient_id": COLUMNS["patient_id"]}
@@ -104,9 +128,9 @@ def patch_files(source: Path) -> list[Path]:
 
 def image_patches(source: Path, settings: FeatureSettings) -> Iterator[Chunk]:
     "The labelled patches in a table or folder, resized to `patch_px`. With no slide to fit, stain is fitted by patch."
-    table, reference = _patch_table(source), load_reference(settings.stain_reference)
-    table = table.reindex(columns=["file", "patient_id", "label", "split"], fill_value="")
-    for _, rows in table.groupby(np.arange(len(table)) // 256):
+    reference = load_reference(settings.stain_reference)
+    table = _patch_table(source).reindex(columns=["file", "patient_id", "label", "split"], fill_value="")
+    for _, rows in table.groupby(np.arange(len(table)) // _IMAGES_AT_ONCE):
         try:
             images = [
                 np.asarray(Image.open(path).convert("RGB").resize((settings.patch_px,) * 2)) for path in rows.file
@@ -120,30 +144,92 @@ def image_patches(source: Path, settings: FeatureSettings) -> Iterator[Chunk]:
 SPLITS = ("train", "validation", "test")
 
 
+_SETS_OF_FOLDS = np.array(["test", "validation", "train", "train", "train"])
+
+
 def split_by_patient(table: pd.DataFrame, seed: int) -> pd.Series:
     "`train`, `validation` or `test` for each patch."
-    stated = table.split.str.casefold().str[:3].map({"tra": 0, "val": 1, "tes": 2})
-    if (table.split == "").all():
-        from sklearn.model_selection import StratifiedGroupKFold
-
-        if table.patient_id.nunique() < 5:
-            raise InputError(f"The patches come from {table.patient_id.nunique()} patients. A split needs at least 5.")
-        folds = StratifiedGroupKFold(5, shuffle=True, random_state=seed).split(table, table.label, table.patient_id)
-        for number, (_, rows) in enumerate(folds):
-            stated.iloc[rows] = max(0, 2 - number)
-    if stated.isna().any():
-        raise InputError(f"Unknown sets: {some(map(repr, table.split[stated.isna()].unique()))}. Use {some(SPLITS)}.")
-    split = stated.groupby(table.patient_id).transform("max").map(dict(enumerate(SPLITS)))
+    patient = table.patient_id
+    stated = table.split
+    if (stated == "").all():
+        if patient.nunique() < len(_SETS_OF_FOLDS):
+            raise InputError(f"The patches come from {patient.nunique()} patients. A split needs at least 5.")
+        folds = deal_folds(patient, len(_SETS_OF_FOLDS), seed, table.label)
+        stated = pd.Series(_SETS_OF_FOLDS[folds], table.index)
+    place = stated.str.casefold().str[:3].map({name[:3]: place for place, name in enumerate(SPLITS)})
+    if place.isna().any():
+        raise InputError(f"Unknown sets: {some(map(repr, stated[place.isna()].unique()))}. Use {some(SPLITS)}.")
+    split = place.groupby(patient).transform("max").map(dict(enumerate(SPLITS)))
     if absent := set(SPLITS) - set(split):
         raise InputError(f"No labelled patch is in the {some(absent)} set. Annotate more slides, or change the split.")
     return split
 
 # %% ../../nbs/lib/stage/patch_sets.ipynb #522c985e
-def write_patch_set(chunks: Iterator[Chunk], folder: Path, seed: int) -> None:
+_MOST_PER_ROW = 7
+
+
+@dataclass(repr=False)
+class PatchSet:
+    "Labelled patches, split by patient."
+
+    pixels: np.ndarray  # (N, H, W, 3)
+    table: pd.DataFrame  # each patch's patient_id, label and split, and its slide_id if it was cut from a slide
+    mpp: float | None  # None for ready patches, whose scale is not known
+    notes: list[str]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        "BRACS's classes from normal to invasive, then any others."
+        labels = set(self.table.label)
+        return (*(name for name in BRACS_CLASSES if name in labels), *sorted(labels.difference(BRACS_CLASSES)))
+
+    @property
+    def is_bracs(self) -> bool:
+        return "slide_id" in self.table and bool(self.table.slide_id.str.startswith("BRACS_").all())
+
+    def learnt_from(self) -> set[str]:
+        "The patients and slides that shape an encoder. BRACS's patient 7 is not taken for another cohort's."
+        shaping = self.table[self.table.split != "test"]
+        patients = "BRACS " + shaping.patient_id if self.is_bracs else shaping.patient_id
+        return {*patients, *shaping.get("slide_id", ())}
+
+    def counts(self) -> pd.DataFrame:
+        "For each set, its patients and its patches of each class."
+        counts = pd.crosstab(self.table.split, self.table.label).reindex(index=SPLITS, columns=self.classes)
+        counts.insert(0, "patients", self.table.groupby("split").patient_id.nunique(), allow_duplicates=True)
+        return counts.rename_axis(index="set", columns=None)
+
+    def plot(self) -> Figure:
+        "One patch of each class, as the encoders see it."
+        from pleo_stage.core.plots import panels, show_tissue
+
+        rows = -(-len(self.classes) // _MOST_PER_ROW)
+        figure, axes = panels(min(len(self.classes), _MOST_PER_ROW), rows, size=(1.4, 1.65))
+        for ax in axes:
+            ax.axis("off")
+        for ax, name in zip(axes, self.classes, strict=False):
+            first = (self.table.label == name).idxmax()
+            show_tissue(ax, self.pixels[first], self.mpp or 1, name, bar=self.mpp is not None and ax is axes[0])
+        return figure
+
+    def __repr__(self) -> str:
+        patients = counted(self.table.patient_id.nunique(), "patient")
+        return f"{len(self.table):,} patches in {len(self.classes)} classes, from {patients}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self!r}</p>{self.counts().to_html()}"
+
+# %% ../../nbs/lib/stage/patch_sets.ipynb #6f614399
+def write_patch_set(chunks: Iterator[Chunk], folder: Path, seed: int, mpp: float | None = None) -> None:
     "Write the patches to `patches.u8`, and their labels and split to `patches.parquet`."
     tables = []
+    notes = []
     with (folder / "patches.u8").open("wb") as file:
-        for patches, rows in chunks:
+        for chunk in chunks:
+            if isinstance(chunk, str):
+                notes.append(chunk)
+                continue
+            patches, rows = chunk
             file.write(patches.tobytes())
             tables.append(rows)
     if not tables:
@@ -151,13 +237,16 @@ def write_patch_set(chunks: Iterator[Chunk], folder: Path, seed: int) -> None:
             "No annotation with a class covers enough of any patch. Class the regions, or lower min_overlap."
         )
     table = pd.concat(tables, ignore_index=True)
-    table.assign(label=one_spelling(table.label)).assign(split=lambda table: split_by_patient(table, seed)).to_parquet(
-        folder / "patches.parquet"
-    )
+    table["label"] = one_spelling(table.label)
+    table["patient_id"] = one_spelling(table.patient_id)
+    table["split"] = split_by_patient(table, seed)
+    table.to_parquet(folder / "patches.parquet")
+    write_json(folder / "patches.json", {"mpp": mpp, "notes": notes})
 
 
-def read_patch_set(folder: Path) -> Chunk:
-    "The patches (N, H, W, 3) and table that `write_patch_set` wrote."
-    table, pixels = pd.read_parquet(folder / "patches.parquet"), np.memmap(folder / "patches.u8", mode="r")
+def read_patch_set(folder: Path) -> PatchSet:
+    "What `write_patch_set` wrote."
+    table = pd.read_parquet(folder / "patches.parquet")
+    pixels = np.memmap(folder / "patches.u8", mode="r")
     side_px = round((pixels.size / len(table) / 3) ** 0.5)
-    return pixels.reshape(-1, side_px, side_px, 3), table
+    return PatchSet(pixels.reshape(-1, side_px, side_px, 3), table, **read_json(folder / "patches.json"))

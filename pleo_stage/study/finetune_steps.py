@@ -14,61 +14,97 @@ from ..core.cache import cached, code_digest, step_key
 from ..files import InputError, digest, remove, stamp
 from ..nets.encoder_lookup import find_encoder
 from ..slides.stain import load_reference
-from ..stage.patch_sets import annotated_patches, image_patches, patch_files, read_patch_set, write_patch_set
+from ..stage.candidates import Candidate, Candidates
+from pleo_stage.stage.patch_sets import (
+    PatchSet,
+    annotated_patches,
+    image_patches,
+    patch_files,
+    read_patch_set,
+    write_patch_set,
+)
 from .folder import Study
 
 # %% auto #0
-__all__ = ['patches_step', 'candidate_step', 'finetune_step']
+__all__ = ['patches_step', 'candidate_step', 'candidates_step', 'finetune_step']
 
-# %% ../../nbs/lib/study/finetune_steps.ipynb #5fb1b445
-def patches_step(study: Study, cohort: str) -> Path:
-    "The cohort's labelled patches, split by patient."
-    given, settings, seed = study.cohort(cohort, "04_bracs_ft"), study.settings, study.settings.study.seed
-    files, min_overlap = [] if given.patches else study.slides(cohort), settings.finetune.min_overlap
+# %% ../../nbs/lib/study/finetune_steps.ipynb #472fd263
+def _patches_folder(study: Study, cohort: str) -> Path:
+    given = study.cohort(cohort, "04_bracs_ft")
+    settings = study.settings.features
+    min_overlap = study.settings.finetune.min_overlap
+    seed = study.settings.study.seed
+    files = [] if given.patches else study.slides(cohort)
 
     def build(out: Path) -> None:
         if given.patches:
-            write_patch_set(image_patches(given.patches, settings.features), out, seed)
+            write_patch_set(image_patches(given.patches, settings), out, seed)
         elif given.annotations and given.clinical:
-            write_patch_set(
-                annotated_patches(files, given.annotations, given.clinical, settings.features, min_overlap), out, seed
-            )
+            chunks = annotated_patches(files, given.annotations, given.clinical, settings, min_overlap)
+            write_patch_set(chunks, out, seed, settings.patch_mpp)
 
-    sources = (
-        patch_files(given.patches) if given.patches else [path for path in (given.annotations, given.clinical) if path]
-    )
-    shaping = settings.features.model_dump(include={"patch_mpp", "patch_px", "min_tissue", "stain"})
+    sources = patch_files(given.patches) if given.patches else filter(None, [given.annotations, given.clinical])
+    shaping = settings.model_dump(include={"patch_mpp", "patch_px", "min_tissue", "stain"})
     return cached(
-        study.cache(cohort, "patches"), build, slides=[file.stamp() for file in files], labels=stamp(sources),
-        settings=[shaping, min_overlap, load_reference(settings.features.stain_reference)], seed=seed,
-    )  # fmt: skip
+        study.cache(cohort, "patches"),
+        build,
+        slides=[file.stamp() for file in files],
+        labels=stamp(sources),
+        settings=[shaping, min_overlap, load_reference(settings.stain_reference)],
+        seed=seed,
+    )
 
-# %% ../../nbs/lib/study/finetune_steps.ipynb #62dacfc3
-def candidate_step(study: Study, cohort: str, candidate: str) -> Path:
-    "One adapted encoder, with its test probabilities and its losses."
-    (how, name), patches, run = candidate.split(maxsplit=1), patches_step(study, cohort), study.settings.study
-    spec, settings = find_encoder(name), study.settings.finetune
-    depends_on: dict[str, Any] = {"patches": step_key(patches), "weights": spec.digest, "seed": run.seed}
-    depends_on["settings"] = [how, settings.model_dump(exclude={"candidates"})]
+
+def patches_step(study: Study, cohort: str) -> PatchSet:
+    "The cohort's labelled patches, split by patient."
+    return read_patch_set(_patches_folder(study, cohort))
+
+# %% ../../nbs/lib/study/finetune_steps.ipynb #a75ab095
+def candidate_step(study: Study, cohort: str, candidate: str) -> Candidate:
+    "One adapted encoder, such as `lora phikon-v2`, with its losses and its test probabilities."
+    how, name = candidate.split(maxsplit=1)
+    spec = find_encoder(name)
+    settings = study.settings.finetune
+    patches_folder = _patches_folder(study, cohort)
+    depends_on: dict[str, Any] = {
+        "patches": step_key(patches_folder),
+        "weights": spec.digest,
+        "seed": study.settings.study.seed,
+        "settings": [how, settings.model_dump(exclude={"candidates"})],
+    }
 
     def build(out: Path) -> None:
         from pleo_stage.nets.encoders import save_encoder
         from pleo_stage.stage.bracs_ft import finetune
 
+        patches = read_patch_set(patches_folder)
         checkpoint = study.cache(cohort, f"{digest(depends_on, code_digest(build))}.checkpoint")
-        encoder, p, losses = finetune(spec, how, *read_patch_set(patches), settings, run, checkpoint)
-        save_encoder(encoder, out, spec.name if how == "frozen" else f"{spec.name}-{how}-{cohort}")
+        encoder, p, losses = finetune(
+            spec, how, patches.pixels, patches.table, settings, study.settings.study, checkpoint
+        )
+        if how == "frozen":
+            save_encoder(encoder, out, spec.name)
+        else:
+            save_encoder(encoder, out, f"{spec.name}-{how}-{cohort}", patches.learnt_from())
         p.to_parquet(out / "test.parquet")
         losses.to_parquet(out / "losses.parquet")
         remove(checkpoint)
 
-    return cached(study.folder / "models" / f"{cohort}-encoders" / f"{how}-{Path(spec.name).name}", build, **depends_on)
+    short_name = Path(spec.name).name
+    folder = cached(study.folder / "models" / f"{cohort}-encoders" / f"{how}-{short_name}", build, **depends_on)
+    losses = pd.read_parquet(folder / "losses.parquet")
+    return Candidate(f"{how} {short_name}", folder, losses, pd.read_parquet(folder / "test.parquet"))
+
+
+def candidates_step(study: Study, cohort: str) -> Candidates:
+    "Every candidate under [finetune], adapted on the cohort's patches."
+    candidates = [candidate_step(study, cohort, name) for name in study.settings.finetune.candidates]
+    if len({candidate.folder for candidate in candidates}) < len(candidates):
+        raise InputError("Two candidates under [finetune] have the same name. Rename one's weights, or leave it out.")
+    return Candidates(candidates, patches_step(study, cohort), study.settings.study)
 
 
 def finetune_step(study: Study, cohort: str) -> dict[str, Path]:
-    "Every candidate's folder by its name, the one with the lowest validation loss first."
-    folders = [candidate_step(study, cohort, candidate) for candidate in study.settings.finetune.candidates]
-    if len(set(folders)) < len(folders):
-        raise InputError("Two candidates under [finetune] have the same name. Rename one's weights, or leave it out.")
-    folders.sort(key=lambda folder: pd.read_parquet(folder / "losses.parquet").validation.min())
-    return {folder.name.replace("-", " ", 1): folder for folder in folders}
+    "The chosen candidate's folder by its name."
+    chosen = candidates_step(study, cohort).chosen
+    return {chosen.name: chosen.folder}
