@@ -23,8 +23,7 @@ from pleo_stage import commands
 from pleo_stage.core.metrics import bootstrap
 from pleo_stage.nets.devices import autocast, fast_dtype, pick_device
 from pleo_stage.nets.encoder_loading import build_timm
-from pleo_stage.nets.encoder_lookup import find_encoder
-from pleo_stage.nets.encoder_table import ENCODERS
+from pleo_stage.nets.encoder_lookup import ENCODERS, find_encoder
 from pleo_stage.nets.encoders import Encoder
 from pleo_stage.nuclei.cellpose_sam import cellpose_flows, cellpose_masks, contrast_limits, load_cellpose
 from pleo_stage.nuclei.segmentation_scores import panoptic_quality

@@ -274,9 +274,9 @@ PAPER: dict[str, dict[str, Any]] = {
 # %% ../nbs/lib/settings.ipynb #fbfafd54
 def suggest(name: str, known: Iterable[str]) -> str:
     "A sentence that offers the nearest of the `known` names, or all of them."
-    names = list(known)
-    close = difflib.get_close_matches(name.lower(), names, n=1)
-    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names)}."
+    names = {other.casefold(): other for other in known}
+    close = difflib.get_close_matches(name.casefold(), names, n=1)
+    return f"Did you mean '{names[close[0]]}'?" if close else f"Choose from: {', '.join(names.values())}."
 
 
 def _section(model: Any, values: dict[str, Any], where: str) -> Any:

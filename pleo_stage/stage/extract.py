@@ -19,8 +19,7 @@ from ..core.outputs import Outputs, claim
 from ..core.signatures import what_shapes
 from ..core.status_tables import write_status
 from ..files import InputError, digest, fingerprint, stamp
-from ..nets.encoder_lookup import find_encoder
-from ..nets.encoder_table import ENCODERS, EncoderSpec
+from ..nets.encoder_lookup import ENCODERS, EncoderSpec, find_encoder
 from ..settings import FeatureSettings, StudySettings
 from ..slides.batch import NETWORK_TURN, Row, feeders, for_each_slide
 from ..slides.reading import LEVEL_TOLERANCE, Slide, SlideFile
