@@ -88,19 +88,19 @@ def inputs_of(nuclei: Nuclei, rows: np.ndarray, crop_px: int) -> np.ndarray:
     return crops(nuclei, rows, crop_px) if crop_px else describe(nuclei, rows)
 
 # %% ../../nbs/lib/nuclei/inputs.ipynb #2adf1edf
-_USUAL_LYMPHOCYTE = {"area_um2": 24.0, "haematoxylin": 1.0}
+_USUAL_LYMPHOCYTE = {"area_um2": 25.0, "haematoxylin": 1.6}
 _USUAL_COUNTS_FOR_NUCLEI = 5
 _SURE_LYMPHOCYTE = 0.6
 _LEAST_CHANCE = 0.01
 _LEAST_MEASURE = 0.05
 
 _BLOCKS = {  # width, and how far a weight in it is trusted before any mark is seen
-    "against lymphocytes": (len(_USUAL_LYMPHOCYTE), 0.7),
+    "against lymphocytes": (len(_USUAL_LYMPHOCYTE), 0.3),
     "cell type": (2 * len(CELL_TYPES), 0.7),
-    "cell-type features": (FEATURE_WIDTH, 0.1),
-    "measurements": (_MEASURED_WIDTH, 0.7),
-    "descriptors": (DESCRIPTOR_WIDTH, 0.07),
-    "neighbours": (DESCRIPTION_WIDTH - _OWN_WIDTH, 0.04),
+    "cell-type features": (FEATURE_WIDTH, 0.08),
+    "measurements": (_MEASURED_WIDTH, 0.4),
+    "descriptors": (DESCRIPTOR_WIDTH, 0.04),
+    "neighbours": (DESCRIPTION_WIDTH - _OWN_WIDTH, 0.02),
 }
 PROFILE_TRUST = np.concatenate([np.full(width, trust, "f4") for width, trust in _BLOCKS.values()])
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import numpy as np
 import pandas as pd
 
 from ..core.metrics import share_interval
@@ -16,7 +15,7 @@ from ..files import InputError, PathLike, as_paths, find_files, some
 from .labeller import REVIEW_PREFIX
 from .roles import comparable, merged_class
 from ..settings import ClassSettings
-from ..slides.qupath import qupath_objects
+from ..slides.annotations import read_objects
 
 # %% auto #0
 __all__ = ['read_reviews', 'precision_table']
@@ -29,7 +28,7 @@ def read_reviews(sources: PathLike | Iterable[PathLike]) -> pd.DataFrame:
     "A row for each nucleus that was sent for review: its `file`, place, our `call`, and the `verdict` if it has one."
     rows = []
     for path in find_files(sources, _SUFFIXES):
-        for drawn in qupath_objects(path.read_bytes(), np.zeros(2)):
+        for drawn in read_objects(path):
             if drawn.name.startswith(REVIEW_PREFIX) and not drawn.shape.is_empty:
                 call = drawn.name.removeprefix(REVIEW_PREFIX).removesuffix("?")
                 centre = drawn.shape.centroid

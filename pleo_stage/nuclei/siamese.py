@@ -96,6 +96,7 @@ def class_shares(examples: Examples, scores: np.ndarray) -> np.ndarray:
 
 # %% ../../nbs/03_siamese.ipynb #63a0251b
 _COVERED_FROM = 0.75
+_DOUBT = 1.5
 
 
 def explain_sample(examples: Examples) -> np.ndarray:
@@ -108,7 +109,7 @@ def explain_sample(examples: Examples) -> np.ndarray:
     labels = np.array(examples.classes, object)[remoteness.argmin(1)]
 
     marks = np.bincount(examples.truth + 1)[1:]
-    generous_shares = shares * (1 + 1 / np.sqrt(marks))
+    generous_shares = shares * (1 + _DOUBT / np.sqrt(marks))
     looks = examples.looks.reindex(index=examples.classes, columns=sample.shipped.unique(), fill_value=0)
     for cell_type, rows in sample.groupby("shipped").indices.items():
         within_type = looks[cell_type].to_numpy() * len(sample) / len(rows)
@@ -119,7 +120,9 @@ def explain_sample(examples: Examples) -> np.ndarray:
 
 # %% ../../nbs/03_siamese.ipynb #607f36f9
 LINEAR = "linear"
-_OTHER_ODDS = 2.0  # a nucleus in doubt is better left alone
+_GUESS_WEIGHT = 0.05
+_OTHER_ODDS = 1.5  # a nucleus in doubt is better left alone,
+_UNMARKED_TYPE_ODDS = 10.0  # above all if no marked class is of its cell type
 
 
 def _odds(counts: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -144,24 +147,30 @@ class LinearClassifier:
     @classmethod
     def fit(cls, examples: Examples, explained: np.ndarray) -> LinearClassifier:
         "Learn from the marks, and from what `explain_sample` said of the sample."
+        classes = examples.classes
         table = examples.table
-        weights = np.where(table.label == OTHER, 1.0, 0.0)
-        unmarked_other = np.flatnonzero(table.sampled)[explained == OTHER]
-        weights[unmarked_other] = np.maximum(weights[unmarked_other], _SAMPLE_WEIGHT)
-        others = pd.get_dummies(table.shipped.where(weights > 0)).mul(weights, axis=0)
+        groups = list(examples.looks.idxmax(axis=1)[classes])
+        guess = pd.Series("", table.index, object)
+        guess[table.sampled] = explained
 
-        is_of_class = examples.truth[:, None] == np.arange(len(examples.classes))
-        marks = is_of_class.sum(0)
-        targets = np.hstack([is_of_class * np.sqrt(marks.mean() / marks), others.to_numpy(float)])
+        is_marked = table.label.to_numpy(object)[:, None] == classes
+        is_guessed = guess.to_numpy()[:, None] == classes
+        type_agrees = table.shipped.to_numpy(object)[:, None] == groups
+        mark_weights = np.sqrt(is_marked.sum(0).mean() / is_marked.sum(0))
+        of_classes = np.where(is_marked, mark_weights, _GUESS_WEIGHT * (is_guessed & type_agrees))
+        other_weights = np.select([table.label == OTHER, guess == OTHER], [1, _SAMPLE_WEIGHT], 0)
+        of_other = pd.get_dummies(table.shipped.where(other_weights > 0)).mul(other_weights, axis=0)
+        targets = np.hstack([of_classes, of_other.to_numpy(float)])
         used = targets.any(1)
         model = Softmax.fit(examples.profiles[used], targets[used], examples.trust)
 
-        groups = list(examples.looks.idxmax(axis=1)[examples.classes])
-        counts = [*((explained == name).sum() for name in examples.classes), *(others > 0).sum()]
-        odds = _odds(np.array(counts) + 1, np.array([*groups, *(f"{OTHER} {name}" for name in others)]))
-        odds[len(groups) :] *= _OTHER_ODDS
+        counts = np.array([*is_guessed.sum(0), *(of_other > 0).sum()]) + 1
+        odds = _odds(counts, np.array([*groups, *(f"{OTHER} {cell_type}" for cell_type in of_other)]))
+        odds[len(classes) :] *= np.where(of_other.columns.isin(groups), _OTHER_ODDS, _UNMARKED_TYPE_ODDS)
         model.shift(np.log(odds / targets.sum(0)))
-        return cls(model, (*examples.classes, *[OTHER] * others.shape[1]), (*groups, *[OTHER][: others.shape[1]]))
+        if of_other.columns.empty:
+            return cls(model, tuple(classes), tuple(groups))
+        return cls(model, (*classes, *[OTHER] * of_other.shape[1]), (*groups, OTHER))
 
     @property
     def classes(self) -> tuple[str, ...]:

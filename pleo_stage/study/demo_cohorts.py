@@ -14,16 +14,34 @@ import cv2
 import numpy as np
 import pandas as pd
 import shapely
-from tqdm import tqdm
+from scipy.spatial import KDTree
 
 from ..clinical.exclusions import TIMELINES
 from ..clinical.staging import STAGES
+from ..core.palette import OTHER
+from ..core.progress import progress
 from ..files import write_json
 from ..slides.annotations import ellipse
-from .demo_tissue import USUAL_STAIN, Plan, make_scene, paint, write_slide
+from pleo_stage.study.demo_tissue import (
+    ATTRIBUTES,
+    RED_CELL_RADIUS_UM,
+    USUAL_STAIN,
+    Plan,
+    Scene,
+    darkness_of,
+    grid_um,
+    lay_out,
+    make_scene,
+    paint,
+    paint_in_squares,
+    populate,
+    smooth_noise,
+    write_slide,
+)
 
 # %% auto #0
-__all__ = ['WRITERS', 'stage_plan', 'write_semmelweis', 'write_ng', 'write_tcga', 'write_bracs', 'nucleus_class', 'write_lfuk']
+__all__ = ['LYMPHOCYTE', 'RED_CELL', 'LFUK_MARKS', 'WRITERS', 'stage_plan', 'write_semmelweis', 'write_ng', 'write_tcga',
+           'write_bracs', 'lfuk_scene', 'write_lfuk']
 
 # %% ../../nbs/lib/study/demo_cohorts.ipynb #7bceccdb
 def stage_plan(rng: np.random.Generator, stage: int) -> Plan:
@@ -47,21 +65,44 @@ def _stages(rng: np.random.Generator, *counts: int) -> np.ndarray:
 _TNM = ([("1c", "0"), ("1b", "0")], [("2", "0"), ("1c", "1"), ("2", "1")], [("2", "2"), ("3", "1"), ("4b", "0")])
 
 
+_WHOLE_SECTION = 75  # the patient of chapter 09
+_SECTION_UM = (7 * 896, 5 * 896)
+_PEN = (30, 130, 90)
+
+
+def _write_section(path: Path, plan: Plan) -> None:
+    "A slide at 20x that is large enough for a map: one tumour, in stroma and fat."
+    rng = np.random.default_rng(6)
+    plan = replace(plan, size_um=_SECTION_UM, tumour=0.26, fat=0.15, lymphocytes=0.05)
+    x_um, y_um = grid_um(plan)
+    away_mm = np.hypot(x_um - 2500, 1.2 * (y_um - 2200)) / 1000 + 0.12 * smooth_noise(rng, x_um.shape, 110)
+    in_the_mass = ((2.2 - away_mm) * 2).clip(0, 1)
+    scene = populate(rng, plan, *lay_out(rng, plan, bias=3.2 * in_the_mass))
+    write_slide(path, paint_in_squares(rng, scene, 0.5), 0.5, (1, 4, 8, 32))
+
+
+def _write_semmelweis_slide(path: Path, rng: np.random.Generator, plan: Plan, number: int) -> None:
+    if number == _WHOLE_SECTION:
+        _write_section(path, plan)
+    elif number % 20 == 15:
+        write_slide(path, _scan(rng, replace(plan, size_um=(1792, 1792)), 0.48), 0.48, (1, 4, 8, 32))
+    else:
+        rgb = _scan(rng, plan, 3.84)
+        if number % 20 == 3:
+            cv2.ellipse(rgb, (0, 0), (260, 190), 0, 0, 90, _PEN, 60)
+        write_slide(path, rgb, 3.84, (1, 2, 4))
+
+
 def write_semmelweis(folder: Path) -> None:
     "Slides at 3.84 um/px, four of them with pen and four at 20x, and `clinical.xlsx`."
-    rng, rows = np.random.default_rng(1), []
-    for number, stage in enumerate(tqdm(_stages(rng, 26, 34, 20), "Generating semmelweis"), start=1):
-        plan, (t, n) = stage_plan(rng, stage), rng.choice(_TNM[stage])
+    rng = np.random.default_rng(1)
+    rows = []
+    for number, stage in enumerate(progress(_stages(rng, 26, 34, 20), "Generating semmelweis"), start=1):
+        plan = stage_plan(rng, stage)
+        t, n = rng.choice(_TNM[stage])
         names = [f"{number}.1", f"{number}.2"] if number % 10 == 0 else [str(number)]
         for name in names:
-            if number % 20 == 15:
-                fine = _scan(rng, replace(plan, size_um=(1792, 1792)), 0.48)
-                write_slide(folder / "slides" / f"{name}.tif", fine, 0.48, (1, 4, 8, 32))
-                continue
-            rgb = _scan(rng, plan, 3.84)
-            if number % 20 == 3:
-                cv2.ellipse(rgb, (0, 0), (260, 190), 0, 0, 90, (30, 130, 90), 60)
-            write_slide(folder / "slides" / f"{name}.tif", rgb, 3.84, (1, 2, 4))
+            _write_semmelweis_slide(folder / "slides" / f"{name}.tif", rng, plan, number)
         rows.append([", ".join(names), t, "x" if number == 7 else n, int(rng.integers(35, 88)), "no"])
     columns = ["Slide number", "T", "N", "Patients age", "Distant metastasis yes/no"]
     pd.DataFrame(rows, columns=columns).to_excel(folder / "clinical.xlsx", index=False)
@@ -73,16 +114,21 @@ def _uuid(rng: np.random.Generator) -> str:
 
 def write_ng(folder: Path) -> None:
     "Slides at 3.68 um/px in `ndpi/`, and tables in `v2.1/`."
-    rng, stain, slides, biopsies = np.random.default_rng(2), [(0.7, 0.78, 0.3), (0.1, 0.62, 0.2)], [], []
-    for number, stage in enumerate(tqdm(_stages(rng, 21, 11, 8), "Generating ng")):
-        ids, plan = {"biopsy_id": _uuid(rng), "patient_ngsci_id": _uuid(rng)}, stage_plan(rng, stage)
+    rng = np.random.default_rng(2)
+    stain = [(0.7, 0.78, 0.3), (0.1, 0.62, 0.2)]
+    slides = []
+    biopsies = []
+    for number, stage in enumerate(progress(_stages(rng, 21, 11, 8), "Generating ng")):
+        ids = {"biopsy_id": _uuid(rng), "patient_ngsci_id": _uuid(rng)}
+        plan = stage_plan(rng, stage)
         pictures = [_scan(rng, plan, 3.68, stain)]
         if number % 6 == 0:
             pictures.append(_scan(rng, replace(plan, tumour=0.001, lymphocytes=9, fat=0.01), 3.68, stain))
         if number % 6 == 3:
             pictures.append(cv2.GaussianBlur(pictures[0], (0, 0), 3))
         for rgb in pictures:
-            write_slide(folder / "ndpi" / f"{(name := _uuid(rng))}.tif", rgb, 3.68, (1, 2, 4))
+            name = _uuid(rng)
+            write_slide(folder / "ndpi" / f"{name}.tif", rgb, 3.68, (1, 2, 4))
             slides.append({"slide_id": name, **ids, "slide_path": f"ndpi/{name}.tif"})
         kind = "Clinical" if number == 1 else "Pathological"
         biopsies.append(
@@ -110,16 +156,19 @@ _SITES = {
 
 def write_tcga(folder: Path) -> None:
     "Aperio slides under their barcodes, and cBioPortal's clinical and timeline files."
-    rng, rows = np.random.default_rng(3), []
-    for number, stage in enumerate(tqdm(_stages(rng, 11, 18, 10), "Generating tcga")):
+    rng = np.random.default_rng(3)
+    rows = []
+    for number, stage in enumerate(progress(_stages(rng, 11, 18, 10), "Generating tcga")):
         site = list(_SITES)[number % 3]
-        patient, (mpp, stain) = f"TCGA-{site}-G{number:03d}", _SITES[site]
+        patient = f"TCGA-{site}-G{number:03d}"
+        mpp, stain = _SITES[site]
         rgb = _scan(rng, stage_plan(rng, stage), mpp, stain)
         write_slide(folder / "slides" / f"{patient}-01Z-00-DX1.{_uuid(rng).upper()}.svs", rgb, mpp)
         recorded = {0: "STAGE X", 1: "STAGE IV"}.get(number, f"STAGE {STAGES[stage]}A")
         rows.append([patient, int(rng.integers(30, 90)), "Male" if number == 2 else "Female", recorded, "No", "No"])
     columns = ["PATIENT_ID", "AGE", "SEX", "AJCC_PATHOLOGIC_TUMOR_STAGE", "HISTORY_NEOADJUVANT_TRTYN", "PRIOR_DX"]
-    table, comments = pd.DataFrame(rows, columns=columns), "#Patient Identifier\n#Generated patients\n#STRING\n#1\n"
+    table = pd.DataFrame(rows, columns=columns)
+    comments = "#Patient Identifier\n#Generated patients\n#STRING\n#1\n"
     (folder / "data_clinical_patient.txt").write_text(
         comments + table.to_csv(sep="\t", index=False, lineterminator="\n")
     )
@@ -143,75 +192,162 @@ def _annotation(shape: shapely.Geometry, name: str, **flags: bool) -> dict[str, 
     return {"type": "Feature", "geometry": shapely.geometry.mapping(shape) | flags, "properties": properties}
 
 
+def _write_annotations(path: Path, features: list[dict[str, Any]]) -> None:
+    write_json(path, {"type": "FeatureCollection", "features": features})
+
+
 def write_bracs(folder: Path) -> None:
     "Aperio slides at 4 um/px, a GeoJSON file each, and `BRACS.xlsx` with the split."
-    rng, rows = np.random.default_rng(4), []
-    for number, split in enumerate(tqdm(["Training"] * 11 + ["Validation"] * 3 + ["Testing"] * 5, "Generating bracs")):
-        name, lesions, parts, features = f"BRACS_{1000 + number}", rng.permutation(list(_LESIONS))[:6], [], []
+    rng = np.random.default_rng(4)
+    rows = []
+    for number, split in enumerate(
+        progress(["Training"] * 11 + ["Validation"] * 3 + ["Testing"] * 5, "Generating bracs")
+    ):
+        name = f"BRACS_{1000 + number}"
+        lesions = rng.permutation(list(_LESIONS))[:6]
+        parts = []
+        features = []
         stain = np.array(USUAL_STAIN) * np.exp(rng.normal(0, 0.1, (2, 3)))
         for place, lesion in enumerate(lesions):
             tumour, nest_um, lumen = np.array(_LESIONS[lesion]) * np.exp(rng.normal(0, 0.13, 3))
-            parts.append(
-                paint(
-                    rng,
-                    make_scene(rng, Plan((1792, 896), min(tumour, 0.9), nest_um, min(lumen, 0.9), 0.02)),
-                    4.0,
-                    stain,
-                )[0]
-            )
+            plan = Plan((1792, 896), min(tumour, 0.9), nest_um, min(lumen, 0.9), fat=0.02)
+            parts.append(paint(rng, make_scene(rng, plan), 4.0, stain)[0])
             x, y = 448 * (place % 2), 224 * (place // 2)
             features.append(_annotation(shapely.box(x + 50, y + 50, x + 398, y + 174).buffer(40, 4), lesion))
         rgb = np.vstack([np.hstack(parts[i : i + 2]) for i in (0, 2, 4)])
         write_slide(folder / "slides" / f"{name}.svs", rgb, 4.0)
-        write_json(
-            folder / "BRACS_EXPORT_GEOJSON" / f"{name}.geojson", {"type": "FeatureCollection", "features": features}
-        )
+        _write_annotations(folder / "BRACS_EXPORT_GEOJSON" / f"{name}.geojson", features)
         rows.append([name, number + 1, len(lesions), "IC" if "MALIGNANT" in lesions else "DCIS", split])
     pd.DataFrame(rows, columns=["WSI Filename", "Patient Id", "RoI ", "WSI label", "Set"]).to_excel(
         folder / "BRACS.xlsx", index=False
     )
 
 # %% ../../nbs/lib/study/demo_cohorts.ipynb #2d042198
-def nucleus_class(nuclei: pd.DataFrame) -> np.ndarray:
-    "What a pathologist would call each generated nucleus."
-    n = nuclei
-    named = {
-        "Lymphocyte": n.kind == "lymphocyte",
-        "Stromal cell": n.kind == "stromal",
-        "Mitosis": n.mitosis,
-        "Multinucleated cell": n.multinucleated,
-        "Large irregular nucleus": n.large & n.irregular,
-        "Large nucleus": n.large,
-        "Hyperchromatic nucleus": n.hyperchromatic,
-        "Vesicular nucleus": n.vesicular,
-        "Irregular nucleus": n.irregular,
-        "Large nucleolus": n.large_nucleolus,
-        "Multiple nucleoli": n.multiple_nucleoli,
-    }
-    return np.select(list(named.values()), list(named), "Epithelial cell")
+LYMPHOCYTE = "referenčná bunky - lymfocyt"
+RED_CELL = "referenčné bunky - erytrocyt"
+_ATYPICAL = {  # class: its share of a typical slide's tumour nuclei, and what its nuclei have
+    "veľké jadro": (0.125, ["large"]),
+    "nepravidelné jadro": (0.05, ["irregular"]),
+    "veľké nepravidelné jadro": (0.035, ["large", "irregular"]),
+    "hyperchrómne jadro": (0.04, ["hyperchromatic"]),
+    "mitóza": (0.012, ["mitosis"]),
+    "viacpočetné jadierka": (0.014, ["multiple_nucleoli"]),
+    "veľké jadierko": (0.014, ["large_nucleolus"]),
+    "viacjadrová bunka": (0.002, ["multinucleated"]),
+}
+LFUK_MARKS = dict(zip([*_ATYPICAL, LYMPHOCYTE, RED_CELL], [171, 61, 45, 43, 16, 14, 14, 2, 13, 7], strict=True))
+_LFUK_SLIDES = [  # um/px, the radius of an ordinary tumour nucleus, and how many times as common atypical ones are
+    (0.25, 3.2, 0.3),
+    (0.2427, 3.5, 0.7),
+    (0.25, 3.7, 1.1),
+    (0.262, 4.2, 1.9),
+]
+
+# %% ../../nbs/lib/study/demo_cohorts.ipynb #028af0ea
+_LFUK_PLAN = Plan((680, 520), tumour=0.6, nest_um=90, fat=0.03, lymphocytes=0.14)
+_NORMAL_FROM_UM = 520
+_DUCTS_UM = [(590, 85), (612, 200), (585, 315), (610, 430)]
+_DUCT_RADIUS_UM = 46
+_LUMEN_RADIUS_UM = 14
+_NORMAL_RADIUS_UM = 3.2
+_LARGE_RADIUS_UM = 6.0
+_RED_CELLS = 12
+
+
+def _with_ducts(rng: np.random.Generator) -> Scene:
+    tissue, tumour = lay_out(rng, _LFUK_PLAN)
+    x_um, y_um = grid_um(_LFUK_PLAN)
+    to_duct_um = np.min([np.hypot(x_um - x, y_um - y) for x, y in _DUCTS_UM], axis=0)
+    nests = np.minimum(tumour, (_NORMAL_FROM_UM - 20 - x_um) / 40)
+    ducts = (_DUCT_RADIUS_UM - to_duct_um) / 40
+    solid = np.where(x_um > _NORMAL_FROM_UM, (to_duct_um - _LUMEN_RADIUS_UM) / 40, tissue)
+    return populate(rng, _LFUK_PLAN, solid, np.maximum(nests, ducts))
+
+
+def _with_classes(rng: np.random.Generator, nuclei: pd.DataFrame, radius_um: float, atypia: float) -> pd.DataFrame:
+    is_normal = (nuclei.kind == "tumour") & (nuclei.x_um > _NORMAL_FROM_UM)
+    is_tumour = (nuclei.kind == "tumour") & ~is_normal
+    chances = [share * atypia for share, _ in _ATYPICAL.values()]
+    drawn = rng.choice([*_ATYPICAL, OTHER], len(nuclei), p=[*chances, 1 - sum(chances)])
+    table = nuclei.assign(kind=nuclei.kind.mask(is_normal, "epithelial"))
+    table["label"] = np.select([is_tumour, nuclei.kind == "lymphocyte"], [drawn, LYMPHOCYTE], OTHER)
+    for name in (*ATTRIBUTES, "mitosis"):
+        table[name] = table.label.isin([label for label, (_, has) in _ATYPICAL.items() if name in has])
+    typical_um = np.select(
+        [table.large | table.multinucleated, is_tumour], [_LARGE_RADIUS_UM, radius_um], _NORMAL_RADIUS_UM
+    )
+    varied_um = typical_um * np.exp(rng.normal(0, 0.07, len(table)))
+    table["radius_um"] = np.where(is_tumour | is_normal, varied_um, table.radius_um)
+    table["darkness"] = darkness_of(rng, table)
+    return table
+
+
+def _uncrowded(nuclei: pd.DataFrame) -> pd.DataFrame:
+    "Of two nuclei that would hide each other, the smaller goes."
+    places_um = nuclei[["x_um", "y_um"]].to_numpy()
+    radius_um = nuclei.radius_um.to_numpy()
+    pairs = KDTree(places_um).query_pairs(2 * radius_um.max(), output_type="ndarray")
+    apart_um = np.linalg.norm(places_um[pairs[:, 0]] - places_um[pairs[:, 1]], axis=1)
+    hiding = pairs[apart_um < 0.95 * radius_um[pairs].sum(1)]
+    smaller = hiding[np.arange(len(hiding)), radius_um[hiding].argmin(1)]
+    return nuclei.drop(nuclei.index[np.unique(smaller)]).reset_index(drop=True)
+
+
+def _red_cells_um(rng: np.random.Generator, nuclei: pd.DataFrame) -> np.ndarray:
+    beside = nuclei[(nuclei.kind == "lymphocyte") & nuclei.x_um.between(40, 480) & nuclei.y_um.between(40, 480)]
+    places_um = beside[["x_um", "y_um"]].to_numpy() + np.outer(beside.radius_um + RED_CELL_RADIUS_UM + 0.5, (1, 0))
+    second_nearest_um = KDTree(nuclei[["x_um", "y_um"]]).query(places_um, 2)[0][:, 1]
+    return rng.permutation(places_um[second_nearest_um > 11])[:_RED_CELLS]
+
+
+def lfuk_scene(rng: np.random.Generator, radius_um: float, atypia: float) -> Scene:
+    "One slide's tissue. Its nuclei have a `label`, which is `other` for those of no marked class."
+    scene = _with_ducts(rng)
+    nuclei = _uncrowded(_with_classes(rng, scene.nuclei, radius_um, atypia))
+    return replace(scene, nuclei=nuclei, red_cells_um=_red_cells_um(rng, nuclei))
+
+# %% ../../nbs/lib/study/demo_cohorts.ipynb #85bcd00b
+_LFUK_REGIONS_UM = [
+    ("jadrový pleomorfizmus", (16, 16, 504, 504)),
+    ("normálny epitel", (530, 24, 668, 492)),
+    ("mitózy", (60, 60, 180, 180)),
+    ("tubuly", (280, 280, 480, 480)),
+]
+
+
+def _rough_ellipse(rng: np.random.Generator, cell: Any, mpp: float) -> dict[str, Any]:
+    x, y = (np.array([cell.x_um, cell.y_um]) + rng.normal(0, 0.2 * cell.radius_um, 2)) / mpp
+    long, short = cell.radius_um / mpp * rng.uniform(0.95, 1.6, 2) * cell.elongation ** np.array([0.5, -0.5])
+    return _annotation(ellipse(x, y, long, short, np.degrees(cell.angle)), cell.label, isEllipse=True)
+
+
+def _cells_to_mark(scenes: dict[str, Scene]) -> pd.DataFrame:
+    tables = []
+    for name, scene in scenes.items():
+        red_cells = pd.DataFrame(scene.red_cells_um, columns=["x_um", "y_um"])
+        red_cells = red_cells.assign(label=RED_CELL, radius_um=RED_CELL_RADIUS_UM, elongation=1.0, angle=0.0)
+        tables.append(pd.concat([scene.nuclei[red_cells.columns], red_cells]).assign(slide=name))
+    cells = pd.concat(tables, ignore_index=True).sample(frac=1, random_state=0)
+    inside = cells[cells.x_um.between(26, 494) & cells.y_um.between(26, 494)]
+    return inside[inside.groupby("label").cumcount() < inside.label.map(LFUK_MARKS)]
 
 
 def write_lfuk(folder: Path) -> None:
-    "Slides near 0.25 um/px, with QuPath ellipses in `marks/`."
+    "OME-TIFF slides near 0.25 um/px, with QuPath's ellipses and regions in `marks/`."
     rng = np.random.default_rng(5)
-    for number, mpp in enumerate(tqdm([0.25, 0.2427, 0.25, 0.262], "Generating lfuk"), start=1):
-        scene = make_scene(
-            rng, Plan((420, 420), tumour=0.55, nest_um=90, fat=0.04, lymphocytes=0.12, atypia=0.25 * number - 0.1)
-        )
-        rgb, _ = paint(rng, scene, mpp, np.array(USUAL_STAIN) * np.exp(rng.normal(0, 0.06, (2, 3))))
-        write_slide(folder / "slides" / f"case_{number}.svs", rgb, mpp)
-        nuclei = scene.nuclei.assign(label=nucleus_class(scene.nuclei))
-        inside = nuclei[nuclei.x_um.between(30, 390) & nuclei.y_um.between(30, 390)]
-        features = [_annotation(shapely.box(*np.array([20, 20, 400, 400]) / mpp), "")]
-        for n in inside.sample(frac=1, random_state=number).groupby("label").head(8).itertuples():
-            x, y = (np.array([n.x_um, n.y_um]) + rng.normal(0, 0.2 * n.radius_um, 2)) / mpp
-            long, short = n.radius_um / mpp * rng.uniform(0.85, 1.6, 2) * n.elongation ** np.array([0.5, -0.5])
-            features.append(_annotation(ellipse(x, y, long, short, np.degrees(n.angle)), n.label, isEllipse=True))
-        write_json(folder / "marks" / f"case_{number}.geojson", {"type": "FeatureCollection", "features": features})
-        (folder / "truth").mkdir(exist_ok=True)
-        nuclei.assign(x=nuclei.x_um / mpp, y=nuclei.y_um / mpp).to_csv(
-            folder / "truth" / f"case_{number}.csv", index=False
-        )
+    scales = {f"case_{number}": mpp for number, (mpp, _, _) in enumerate(_LFUK_SLIDES, start=1)}
+    scenes = {name: lfuk_scene(rng, *look) for name, (_, *look) in zip(scales, _LFUK_SLIDES, strict=True)}
+    marked = _cells_to_mark(scenes)
+    (folder / "truth").mkdir(parents=True, exist_ok=True)
+    for name, mpp in progress(scales.items(), "Generating lfuk"):
+        stain = np.array(USUAL_STAIN) * np.exp(rng.normal(0, 0.06, (2, 3)))
+        write_slide(folder / "slides" / f"{name}.ome.tif", paint(rng, scenes[name], mpp, stain)[0], mpp)
+        ellipses = [_rough_ellipse(rng, cell, mpp) for cell in marked[marked.slide == name].itertuples()]
+        _write_annotations(folder / "marks" / f"{name}.geojson", ellipses)
+        regions = [_annotation(shapely.box(*np.divide(box, mpp)), label) for label, box in _LFUK_REGIONS_UM]
+        _write_annotations(folder / "marks" / f"{name}.regions.geojson", regions)
+        nuclei = scenes[name].nuclei
+        nuclei.assign(x=nuclei.x_um / mpp, y=nuclei.y_um / mpp).to_csv(folder / "truth" / f"{name}.csv", index=False)
 
 
 WRITERS = {"lfuk": write_lfuk, "bracs": write_bracs, "semmelweis": write_semmelweis, "ng": write_ng, "tcga": write_tcga}

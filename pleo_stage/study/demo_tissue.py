@@ -5,7 +5,7 @@
 # %% ../../nbs/lib/study/demo_tissue.ipynb #f759d10f
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import cv2
@@ -14,7 +14,8 @@ import pandas as pd
 import tifffile
 
 # %% auto #0
-__all__ = ['GRID_UM', 'ATTRIBUTES', 'USUAL_STAIN', 'smooth_noise', 'Plan', 'Scene', 'make_scene', 'paint', 'write_slide']
+__all__ = ['GRID_UM', 'ATTRIBUTES', 'USUAL_STAIN', 'RED_CELL_RADIUS_UM', 'smooth_noise', 'Plan', 'Scene', 'darkness_of',
+           'populate', 'grid_um', 'lay_out', 'make_scene', 'paint', 'paint_in_squares', 'write_slide']
 
 # %% ../../nbs/lib/study/demo_tissue.ipynb #8dde88a9
 GRID_UM = 8.0
@@ -48,6 +49,7 @@ class Scene:
     tissue: np.ndarray
     tumour: np.ndarray
     nuclei: pd.DataFrame
+    red_cells_um: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))  # their centres
 
 # %% ../../nbs/lib/study/demo_tissue.ipynb #d11ca30c
 ATTRIBUTES = (
@@ -61,57 +63,83 @@ ATTRIBUTES = (
 )
 
 
-def _nuclei(rng: np.random.Generator, plan: Plan, tissue: np.ndarray, tumour: np.ndarray) -> pd.DataFrame:
-    pitch_um = 12.5
-    x, y = np.meshgrid(
-        *(np.arange(3, side - 12, step) for side, step in zip(plan.size_um, (pitch_um, 11), strict=True))
-    )
-    x[::2] += pitch_um / 2
-    x, y = (v.ravel() + rng.uniform(-2, 2, v.size) for v in (x, y))
-    at = (y / GRID_UM).astype(int), (x / GRID_UM).astype(int)
-    in_nest, draw = tumour[at] > 0, rng.random(len(x))
-    lymph = plan.lymphocytes * np.exp(smooth_noise(rng, tissue.shape, 20)[at])
-    kind = np.where(in_nest, "tumour", np.where(draw < lymph, "lymphocyte", "stromal"))
-    keep = (tissue[at] > 0) & np.where(in_nest, draw < 0.85, draw < lymph + 0.12)
-    table = pd.DataFrame({"x_um": x[keep], "y_um": y[keep], "kind": kind[keep]})
-    n, is_tumour, is_lymph = len(table), kind[keep] == "tumour", kind[keep] == "lymphocyte"
+_COLUMN_PITCH_UM = 12.5
+_ROW_PITCH_UM = 11.0
+_FILLED_IN_NESTS = 0.85  # share of the lattice's places
+_STROMAL_SHARE = 0.12
+_DARKNESS = {"lymphocyte": 1.65, "mitosis": 2.3, "hyperchromatic": 1.5, "vesicular": 0.5, "usual": 0.9}
+
+
+def _places(rng: np.random.Generator, plan: Plan, tissue: np.ndarray, tumour: np.ndarray) -> pd.DataFrame:
+    width_um, height_um = plan.size_um
+    x, y = np.meshgrid(np.arange(3, width_um - 12, _COLUMN_PITCH_UM), np.arange(3, height_um - 12, _ROW_PITCH_UM))
+    x[::2] += _COLUMN_PITCH_UM / 2
+    x = x.ravel() + rng.uniform(-2, 2, x.size)
+    y = y.ravel() + rng.uniform(-2, 2, y.size)
+    cell = ((y / GRID_UM).astype(int), (x / GRID_UM).astype(int))
+    in_nest = tumour[cell] > 0
+    luck = rng.random(len(x))
+    lymphocytes = plan.lymphocytes * np.exp(smooth_noise(rng, tissue.shape, 20)[cell])
+    kind = np.where(in_nest, "tumour", np.where(luck < lymphocytes, "lymphocyte", "stromal"))
+    filled = (tissue[cell] > 0) & (luck < np.where(in_nest, _FILLED_IN_NESTS, lymphocytes + _STROMAL_SHARE))
+    return pd.DataFrame({"x_um": x[filled], "y_um": y[filled], "kind": kind[filled]})
+
+
+def darkness_of(rng: np.random.Generator, nuclei: pd.DataFrame) -> np.ndarray:
+    "How much haematoxylin each nucleus holds, given its kind and attributes."
+    cases = {"lymphocyte": nuclei.kind == "lymphocyte"}
+    cases |= {name: nuclei[name] for name in ("mitosis", "hyperchromatic", "vesicular")}
+    typical = np.select(list(cases.values()), [_DARKNESS[name] for name in cases], _DARKNESS["usual"])
+    return typical * np.exp(rng.normal(0, 0.11, len(nuclei)))
+
+
+def populate(rng: np.random.Generator, plan: Plan, tissue: np.ndarray, tumour: np.ndarray) -> Scene:
+    "The scene with nuclei wherever the map `tissue` is positive. They are tumour where `tumour` is too."
+    table = _places(rng, plan, tissue, tumour)
+    count = len(table)
+    is_tumour = (table.kind == "tumour").to_numpy()
+    is_round = (table.kind != "stromal").to_numpy()
     for name in ATTRIBUTES:
-        table[name] = is_tumour & (rng.random(n) < 0.25 * plan.atypia)
+        table[name] = is_tumour & (rng.random(count) < 0.25 * plan.atypia)
     table["vesicular"] &= ~table.hyperchromatic
-    table["multinucleated"] &= rng.random(n) < 0.2
-    table["mitosis"] = is_tumour & ~table[list(ATTRIBUTES)].any(axis=1) & (rng.random(n) < 0.08 * plan.atypia)
+    table["multinucleated"] &= rng.random(count) < 0.2
+    table["mitosis"] = is_tumour & ~table[list(ATTRIBUTES)].any(axis=1) & (rng.random(count) < 0.08 * plan.atypia)
     radius_um = np.where(is_tumour, 3.0 + 1.1 * plan.atypia, 2.5) * np.where(table.large | table.multinucleated, 1.5, 1)
-    table["radius_um"] = radius_um * np.exp(rng.normal(0, 0.06 + 0.07 * plan.atypia * is_tumour, n))
-    table["elongation"] = np.where(
-        is_tumour | is_lymph, 1.05 + 0.35 * is_tumour * rng.random(n), rng.uniform(2, 3.4, n)
-    )
-    table["angle"] = np.where(is_tumour, rng.uniform(0, np.pi, n), rng.normal(0, 0.3, n))
-    darkness = np.select([is_lymph, table.mitosis, table.hyperchromatic, table.vesicular], [1.65, 2.3, 1.5, 0.5], 0.9)
-    table["darkness"] = darkness * np.exp(rng.normal(0, 0.11, n))
-    return table
+    table["radius_um"] = radius_um * np.exp(rng.normal(0, 0.06 + 0.07 * plan.atypia * is_tumour, count))
+    table["elongation"] = np.where(is_round, 1.05 + 0.35 * is_tumour * rng.random(count), rng.uniform(2, 3.4, count))
+    table["angle"] = np.where(is_tumour, rng.uniform(0, np.pi, count), rng.normal(0, 0.3, count))
+    table["darkness"] = darkness_of(rng, table)
+    return Scene(plan, tissue.astype("f4"), tumour.astype("f4"), table)
+
+
+def grid_um(plan: Plan) -> list[np.ndarray]:
+    "The x and the y of every cell of a scene's maps."
+    return list(np.meshgrid(*(GRID_UM * np.arange(int(side_um / GRID_UM) + 1) for side_um in plan.size_um)))
+
+
+def lay_out(rng: np.random.Generator, plan: Plan, bias: np.ndarray | float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+    "The maps of tissue and of tumour. The tumour gathers where the map `bias` is high."
+    shape = grid_um(plan)[0].shape
+    v, u = np.meshgrid(*(np.linspace(-1, 1, side, dtype="f4") for side in shape), indexing="ij")
+    outline = 0.88 + 0.06 * smooth_noise(rng, shape, min(shape) / 4) - (u**4 + v**4) ** 0.25
+    nests = smooth_noise(rng, shape, plan.nest_um / GRID_UM) + 0.7 * smooth_noise(rng, shape, 90) + bias
+    fat = smooth_noise(rng, shape, 70) - 0.5 * nests
+    nest_from, lumen_from = np.quantile(nests, [1 - plan.tumour, 1 - plan.tumour * plan.lumen])
+    fat_from = np.quantile(fat, 1 - plan.fat)
+    solid = np.minimum(lumen_from + 1e-3 - nests, np.maximum(fat_from - fat, nests - nest_from))
+    return np.minimum(solid, 12 * outline) if plan.glass else solid, (nests - nest_from).astype("f4")
 
 
 def make_scene(rng: np.random.Generator, plan: Plan) -> Scene:
     "Lay out a piece of tissue."
-    shape = (int(plan.size_um[1] / GRID_UM) + 1, int(plan.size_um[0] / GRID_UM) + 1)
-    v, u = np.meshgrid(*(np.linspace(-1, 1, side, dtype="f4") for side in shape), indexing="ij")
-    outline = 0.88 + 0.06 * smooth_noise(rng, shape, min(shape) / 4) - (u**4 + v**4) ** 0.25
-    nests = smooth_noise(rng, shape, plan.nest_um / GRID_UM) + 0.7 * smooth_noise(rng, shape, 90)
-    fat = smooth_noise(rng, shape, 70) - 0.5 * nests
-    edge, rim, lean = (
-        *np.quantile(nests, [1 - plan.tumour, 1 - plan.tumour * plan.lumen]),
-        np.quantile(fat, 1 - plan.fat),
-    )
-    solid = np.minimum(rim + 1e-3 - nests, np.maximum(lean - fat, nests - edge))
-    tissue = np.minimum(solid, 12 * outline) if plan.glass else solid
-    tumour = (nests - edge).astype("f4")
-    return Scene(plan, tissue.astype("f4"), tumour, _nuclei(rng, plan, tissue, tumour))
+    return populate(rng, plan, *lay_out(rng, plan))
 
 # %% ../../nbs/lib/study/demo_tissue.ipynb #80615e2f
 def _draw_nuclei(
     rng: np.random.Generator, nuclei: pd.DataFrame, shape: tuple[int, int], mpp: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    dye, labels = np.zeros(shape, "f4"), np.zeros(shape, np.int32)
+    dye = np.zeros(shape, "f4")
+    labels = np.zeros(shape, np.int32)
     turn = np.linspace(0, 2 * np.pi, 28, endpoint=False)
     for number, n in enumerate(nuclei.itertuples(), start=1):
         bumps = sum(np.cos(k * turn + rng.uniform(0, 7)) for k in (3, 4, 5)) * (0.085 if n.irregular else 0.015)
@@ -136,6 +164,8 @@ def _specks(nuclei: pd.DataFrame, shape: tuple[int, int], mpp: float) -> np.ndar
 
 # %% ../../nbs/lib/study/demo_tissue.ipynb #d99198a8
 USUAL_STAIN = ((0.62, 0.74, 0.33), (0.13, 0.78, 0.32))
+RED_CELL_RADIUS_UM = 3.2
+_RED_CELL_EOSIN = 1.5
 
 
 def paint(
@@ -154,22 +184,62 @@ def paint(
     grain = smooth_noise(rng, shape, 1.6 / mpp)
     dye, labels = _draw_nuclei(rng, scene.nuclei, shape, mpp) if mpp < 1 else (_specks(scene.nuclei, shape, mpp), None)
     eosin = tissue * ((1 - nest) * (0.55 + 0.15 * fibres) + nest * 0.42 + 0.045 * grain) * (1 - 0.35 * dye.clip(0, 1))
+    for centre_px in (scene.red_cells_um / mpp).round().astype(int).tolist():
+        cv2.circle(eosin, centre_px, round(RED_CELL_RADIUS_UM / mpp), _RED_CELL_EOSIN, -1)
     haematoxylin = np.maximum(dye, tissue * (0.04 + nest * (0.16 + 0.035 * grain)))
     density = cv2.transform(cv2.merge([haematoxylin, eosin.clip(0)]), -np.asarray(stain, "f4").T)
     rgb = cv2.convertScaleAbs(cv2.exp(density), alpha=244)
     return cv2.GaussianBlur(rgb, (0, 0), max(0.2 / mpp, 0.4)), labels
 
 # %% ../../nbs/lib/study/demo_tissue.ipynb #7b165f7a
+_SQUARE_CELLS = 112
+_MARGIN_CELLS = 2
+
+
+def _part(scene: Scene, rows: slice, columns: slice) -> Scene:
+    tissue = scene.tissue[rows, columns]
+    size_um = (tissue.shape[1] * GRID_UM, tissue.shape[0] * GRID_UM)
+    x_um = scene.nuclei.x_um - columns.start * GRID_UM
+    y_um = scene.nuclei.y_um - rows.start * GRID_UM
+    nuclei = scene.nuclei.assign(x_um=x_um, y_um=y_um)[x_um.between(0, size_um[0]) & y_um.between(0, size_um[1])]
+    return Scene(replace(scene.plan, size_um=size_um), tissue, scene.tumour[rows, columns], nuclei)
+
+
+def paint_in_squares(rng: np.random.Generator, scene: Scene, mpp: float) -> np.ndarray:
+    "The scene as RGB. A cell of its maps must be a whole number of pixels."
+    cell_px = round(GRID_UM / mpp)
+    height, width = np.subtract(scene.tissue.shape, 1)
+    rgb = np.empty((height * cell_px, width * cell_px, 3), np.uint8)
+    for top in range(0, height, _SQUARE_CELLS):
+        for left in range(0, width, _SQUARE_CELLS):
+            rows, columns = (
+                slice(max(0, start - _MARGIN_CELLS), start + _SQUARE_CELLS + _MARGIN_CELLS) for start in (top, left)
+            )
+            painted, _ = paint(rng, _part(scene, rows, columns), mpp)
+            square = rgb[top * cell_px :, left * cell_px :][: _SQUARE_CELLS * cell_px, : _SQUARE_CELLS * cell_px]
+            inside = painted[(top - rows.start) * cell_px :, (left - columns.start) * cell_px :]
+            square[:] = inside[: square.shape[0], : square.shape[1]]
+    return rgb
+
+# %% ../../nbs/lib/study/demo_tissue.ipynb #21f1537c
+_TILES: dict = {"tile": (256, 256), "compression": "jpeg", "compressionargs": {"level": 85}, "photometric": "rgb"}
+
+
+def _level_options(path: Path, size_px: tuple[int, int], mpp: float, level: int, levels: int) -> dict:
+    if path.suffix == ".svs":
+        description = f"Aperio Image Library (generated)\r\n{size_px[0]}x{size_px[1]}|MPP = {mpp}"
+        return {"description": description, "metadata": None}
+    if path.name.endswith(".ome.tif") and level == 0:
+        return {"subifds": levels - 1, "metadata": {"axes": "YXS", "PhysicalSizeX": mpp, "PhysicalSizeY": mpp}}
+    return {"subfiletype": int(level > 0), "metadata": None}
+
+
 def write_slide(path: Path, rgb: np.ndarray, mpp: float, downsamples: tuple[int, ...] = (1, 4, 16)) -> None:
-    "Write a JPEG pyramid that OpenSlide opens, with its scale."
+    "Write a JPEG pyramid, with its scale."
     height, width = rgb.shape[:2]
-    aperio = f"Aperio Image Library (generated)\r\n{width}x{height}|MPP = {mpp}" if path.suffix == ".svs" else None
     path.parent.mkdir(parents=True, exist_ok=True)
     with tifffile.TiffWriter(path) as tiff:
-        for down in downsamples:
-            tiff.write(
-                cv2.resize(rgb, (max(1, width // down), max(1, height // down)), interpolation=cv2.INTER_AREA),
-                tile=(256, 256), compression="jpeg", compressionargs={"level": 85}, photometric="rgb", metadata=None,
-                description=aperio, subfiletype=int(down > 1 and not aperio),
-                resolution=(1e4 / mpp / down,) * 2, resolutionunit="CENTIMETER",
-            )  # fmt: skip
+        for level, down in enumerate(downsamples):
+            image = cv2.resize(rgb, (max(1, width // down), max(1, height // down)), interpolation=cv2.INTER_AREA)
+            options = _level_options(path, (width, height), mpp, level, len(downsamples))
+            tiff.write(image, resolution=(1e4 / mpp / down,) * 2, resolutionunit="CENTIMETER", **_TILES, **options)
