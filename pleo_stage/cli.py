@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['app', 'Slides', 'Out', 'Recipe', 'Device', 'Seed', 'Workers', 'Scheduler', 'SettingsFile', 'Mpp', 'SlideMpp',
-           'MovedEncoder', 'Replace', 'Rules', 'Marks', 'Columns', 'Labels', 'demo', 'init', 'run', 'features',
-           'cohort', 'evaluate', 'train', 'predict', 'nuclei', 'review', 'case', 'public', 'main']
+           'MovedEncoder', 'Replace', 'Rules', 'Marks', 'Columns', 'Labels', 'Segmenter', 'Classifier', 'Grades',
+           'demo', 'init', 'run', 'features', 'cohort', 'evaluate', 'train', 'predict', 'nuclei', 'grade', 'review',
+           'case', 'public', 'main']
 
 # %% ../nbs/lib/cli.ipynb #8ef8f470
 import sys
@@ -132,17 +133,14 @@ def features(
     "Write <slide_id>.h5 for each slide, and slides.csv."
     from pleo_stage import commands
 
-    _finish(
-        commands.features(
-            slides, out, _settings(locals(), features={"encoder": encoder}), mpp, _pairs(slide_mpp, float)
-        ),
-        out,
-    )
+    chosen = _settings(locals(), features={"encoder": encoder})
+    _finish(commands.features(slides, out, chosen, mpp, _pairs(slide_mpp, float)), out / "slides.csv")
 
 
-def _finish(status: Any, out: Path) -> None:
+def _finish(status: Any, result: Path) -> None:
+    "Say how many slides had each status, and exit with 1 if any failed."
     counts = status.status.value_counts()
-    print(", ".join(f"{n} {name}" for name, n in counts.items()) + f". See {out / 'slides.csv'}.")
+    print(", ".join(f"{count} {name}" for name, count in counts.items()) + f". See {result}.")
     raise typer.Exit(int("failed" in counts))
 
 
@@ -247,16 +245,24 @@ def predict(
     raise typer.Exit(not all_read)
 
 # %% ../nbs/lib/cli.ipynb #3988c305
+Segmenter = Annotated[str | None, Option(help="compact, cellpose-sam, or the path of their weights.")]
+Classifier = Annotated[Path | None, Option(help="The classifier folder of an earlier run.")]
+Grades = Annotated[Path | None, Option(help="A table that gives each slide its patient, and perhaps a panel's grade.")]
+
+
 @app.command()
 def nuclei(
     slides: Slides,
     out: Out,
     mpp: Mpp = None,
-    marks: Annotated[Path | None, Option(help="A file of marks, or a folder of them named by slide.")] = None,
-    segmenter: Annotated[str | None, Option(help="compact, cellpose-sam, or the path of their weights.")] = None,
-    classifier: Annotated[Path | None, Option(help="The classifier folder of an earlier run.")] = None,
+    marks: Marks = None,
+    segmenter: Segmenter = None,
+    classifier: Classifier = None,
     masks: Annotated[bool, Option("--masks", help="Also write <slide_id>.labels.tif.")] = False,
+    labels: Grades = None,
+    column: Columns = None,
     slide_mpp: SlideMpp = None,
+    replace: Replace = False,
     recipe: Recipe = None,
     device: Device = None,
     seed: Seed = None,
@@ -264,18 +270,62 @@ def nuclei(
     scheduler: Scheduler = None,
     settings: SettingsFile = None,
 ) -> None:
-    "Outline, classify and measure nuclei, and score their pleomorphism."
-    from pleo_stage import nuclei_command
+    "Outline, classify and measure every nucleus, and score pleomorphism."
+    from pleo_stage import nuclei_command as commands
 
-    chosen = _settings(locals(), nuclei={"segmenter": segmenter})
-    _finish(
-        nuclei_command.nuclei(
-            slides, out, chosen, mpp, marks, classifier, masks, _pairs(slide_mpp, float)
-        ).found.status,
+    result = commands.nuclei(
+        slides,
         out,
+        _settings(locals(), nuclei={"segmenter": segmenter}),
+        mpp=mpp,
+        marks=marks,
+        classifier=classifier,
+        masks=masks,
+        slide_mpp=_pairs(slide_mpp, float),
+        labels=labels,
+        columns=_pairs(column),
+        replace=replace,
     )
+    _finish(result.status, out / "report.html")
 
 # %% ../nbs/lib/cli.ipynb #e5ae0edb
+@app.command()
+def grade(
+    slides: Slides,
+    out: Out,
+    mpp: Mpp = None,
+    marks: Marks = None,
+    labels: Grades = None,
+    column: Columns = None,
+    segmenter: Segmenter = None,
+    classifier: Classifier = None,
+    slide_mpp: SlideMpp = None,
+    replace: Replace = False,
+    recipe: Recipe = None,
+    device: Device = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    settings: SettingsFile = None,
+) -> None:
+    "Find the tumour and score its pleomorphism, for each slide and each patient."
+    from pleo_stage import nuclei_command as commands
+
+    result = commands.grade(
+        slides,
+        out,
+        _settings(locals(), nuclei={"segmenter": segmenter}),
+        mpp=mpp,
+        marks=marks,
+        labels=labels,
+        columns=_pairs(column),
+        slide_mpp=_pairs(slide_mpp, float),
+        classifier=classifier,
+        replace=replace,
+    )
+    _finish(result.status, out / "report.html")
+
+
 @app.command()
 def review(
     files: Annotated[list[Path], Argument(help="Samples that you reviewed and exported in QuPath, or a folder.")],

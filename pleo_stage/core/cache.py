@@ -9,14 +9,16 @@ import ast
 import copy
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
 from .outputs import Outputs, holding, replacing
-from ..files import SOURCES, InputError, digest, read_json, read_sources, shipped, write_json
+from ..files import PACKAGE, SOURCES, InputError, digest, read_json, read_sources, shipped, write_json
 
 log = logging.getLogger("pleo_stage")
 
@@ -131,11 +133,26 @@ def reached_code(module: str, name: str) -> frozenset[str]:
         waiting = [(home, method) for home, method in waiting if method.name not in attributes]
     return frozenset(texts)
 
+# %% ../../nbs/lib/core/cache.ipynb #9504be35
+@cache
+def _library_digest() -> str:
+    return digest(SOURCES, sys.version)
+
 
 def code_digest(function: Callable[..., Any]) -> str:
     "A digest of an exported function and of all the library's code that it can reach."
     module = function.__module__.removeprefix("pleo_stage.")
-    return digest(sorted(reached_code(module, function.__qualname__.split(".")[0])) if module in SOURCES else [])
+    name = function.__qualname__.split(".")[0]
+    if module not in SOURCES:
+        return ""
+    kept = PACKAGE / "__pycache__" / f"{module}.{name}.json"
+    with suppress(InputError):
+        if code := read_json(kept).get(_library_digest()):
+            return code
+    code = digest(sorted(reached_code(module, name)))
+    with suppress(OSError):  # the package may be read-only
+        write_json(kept, {_library_digest(): code})
+    return code
 
 # %% ../../nbs/lib/core/cache.ipynb #8ea01e62
 def _exported(cells: Iterable[str]) -> str:
