@@ -5,126 +5,167 @@
 # %% ../../nbs/lib/reports/external.ipynb #a81fd842
 from __future__ import annotations
 
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
 import pandas as pd
 
-from ..clinical.cohorts import pair_slides
+from ..clinical.cohorts import Cohort
 from ..core.palette import colours_for
 from ..core.plots import panels, scatter_by, styled
-from .page import Report, interval
-from .stage import describe_model, show_account, show_characteristics, show_scores, side_by_side
-from .viewers import MAP_HELP, map_viewer
-from ..settings import Settings
-from ..stage.external import by_group, recalibrate
-from ..stage.predictions import Scored, read_card
-from ..study.external_steps import External
+from ..files import counted
+from .page import Report
+from pleo_stage.reports.stage import (
+    describe_model,
+    show_by_group,
+    show_predictions,
+    show_scores,
+    side_by_side,
+    stack_tables,
+)
+from .validation import show_account, show_characteristics
+from .viewers import map_viewer
+from ..settings import Settings, StudySettings
+from ..stage.external import SlideClusters, recalibrate
+from ..stage.scoring import Scored
+
+if TYPE_CHECKING:
+    from pleo_stage.stage.model import StageModel
 
 # %% auto #0
-__all__ = ['encoder_note', 'show_external']
+__all__ = ['MOST_IN_GALLERY', 'encoder_note', 'show_external', 'show_recalibration', 'show_clusters', 'show_shift',
+           'show_patients']
 
 # %% ../../nbs/lib/reports/external.ipynb #8f9dc371
+_PRETRAINED_ON_TCGA = ("phikon", "midnight", "lunit")
+
+
 def encoder_note(identity: dict, patient_ids: pd.Series) -> str:
     "What a reader must know about the encoder, for these patients."
     note = f"The encoder is {identity['encoder']} (licence: {identity.get('licence', 'not stated')})."
-    saw_tcga = identity.get(
-        "saw_tcga", any(name in identity["encoder"].lower() for name in ("phikon", "midnight", "lunit"))
-    )
-    seen = saw_tcga and patient_ids.str.upper().str.startswith("TCGA-").any()
-    return (
-        note
-        + " It was pretrained on TCGA, so this cohort's slides are not new to it; only their labels are." * bool(seen)
-    )
-
-# %% ../../nbs/lib/reports/external.ipynb #d3d72740
-def _show_qc(report: Report, result: External, labels: pd.Series) -> None:
-    report.text("Slide quality control", "heading")
-    slides = pd.read_parquet(result.qc / "slides.parquet")
-    slides["dropped"] = slides.cluster.isin(result.dropped)
-    report.text(
-        f"{slides.dropped.sum():,} of {len(slides):,} slides were dropped. "
-        "To drop a cluster of lymph nodes or poor scans, "
-        "name it with drop_clusters in the cohort's settings. Cluster -1 holds the slides that are in no cluster."
-    )
-    figure, (by_cluster, by_label) = panels(2, size=(4.4, 4.1))
-    xy = slides[["x", "y"]].to_numpy()
-    scatter_by(by_cluster, xy, slides.cluster.astype(str).replace("-1", "none"), "t-SNE", "By cluster")
-    scatter_by(by_label, xy, labels[slides.patient_id], "t-SNE", f"By {labels.name}")
-    report.figure(figure, "slide_map", "Each point is a slide's mean feature.")
-    clusters, names = slides.cluster.astype(str).replace("-1", "none"), slides.slide_id
-    report.viewer(
-        map_viewer(xy, clusters, colours_for(clusters), names, slides.pop("picture"), "t-SNE"),
-        f"The same map. {MAP_HELP}",
-    )
-    pictures = [
-        (
-            path.read_bytes(),
-            f"Cluster {s.cluster} ({(slides.cluster == s.cluster).sum():,} slides{', dropped' * s.dropped}): "
-            f"{s.slide_id}",
-        )
-        for s in slides.sort_values("cluster", kind="stable").itertuples()
-        if (path := result.qc / f"{s.slide_id}.jpg").exists()
-    ]
-    if pictures:
-        report.gallery(pictures, "The most typical slides of each cluster.")
-    report.table(slides, "slides", "Every slide's cluster.", slides.drop(columns=["x", "y"]))
-
-
-def _show_shift(report: Report, result: External) -> None:
-    report.text("How far apart the cohorts are", "heading")
-    table = pd.read_parquet(result.folder / "map.parquet")
-    figure, axes = panels(2, size=(4.4, 4.1))
-    for ax, method in zip(axes, ("t-SNE", "UMAP"), strict=True):
-        scatter_by(ax, table[[f"{method} 1", f"{method} 2"]].to_numpy(), table.cohort, method)
-    report.figure(
-        figure,
-        "patient_map",
-        "Each point is a patient's mean feature. Cohorts that lie apart differ in stain, scanner or tissue.",
-    )
+    saw_tcga = identity.get("saw_tcga", any(name in identity["encoder"].lower() for name in _PRETRAINED_ON_TCGA))
+    if saw_tcga and patient_ids.str.upper().str.startswith("TCGA-").any():
+        note += " It was pretrained on TCGA, so this cohort's slides are not new to it; only their labels are."
+    return note
 
 # %% ../../nbs/lib/reports/external.ipynb #d8ec3623
-@styled()
-def show_external(report: Report, result: External, settings: Settings) -> None:
-    "Add the result of `external_step` to `report`."
-    card, table, cohort = (
-        read_card(result.model),
-        pd.read_parquet(result.folder / "predictions.parquet"),
-        result.features.cohort,
+def show_external(report: Report, scored: Scored, model: StageModel, cohort: Cohort, study: StudySettings) -> None:
+    "Add how well the frozen `model` did on `cohort`, as a whole and by site and specimen."
+    show_scores(report, scored, study, "patients of this cohort")
+    source = model.folder.name
+    report.finding(
+        f"The model and its thresholds come unchanged from {source}, and it has seen none of these patients."
     )
-    scored, report.generated = Scored(table, tuple(card["classes"]), card["settings"]["target"]), result.generated
-    show_scores(
-        report, scored, settings.study, f"patients, with the model and thresholds of {result.model.name} frozen,"
-    )
-    if scored.target == "stage" and table.patient_id.str.startswith("TCGA-").all():
+    if scored.target.is_stage and scored.table.patient_id.str.startswith("TCGA-").all():
         report.beside_paper("On 678 TCGA-BRCA patients the paper's ROC AUC was 0.632 and its accuracy 0.445.")
-    elif scored.target == "stage" and cohort.path.is_dir():
+    elif scored.target.is_stage and cohort.path.is_dir():
         report.beside_paper("On 574 Nightingale patients the paper's ROC AUC was 0.672 and its accuracy 0.347.")
-    report.text(encoder_note(card["features"], table.patient_id))
+    report.text(encoder_note(model.identity, scored.table.patient_id))
     for column in ("site", "specimen"):
-        if column in cohort.patients and len(found := by_group(scored, cohort.column(column), settings.study)):
-            shown = found.iloc[:, :3].assign(**{"ROC AUC": list(map(interval, found.itertuples()))})
-            report.table(
-                found, f"by_{column}", f"Results by {column}. ROC AUC is over the classes that occur in it.", shown
-            )
-    if patients := settings.external.recalibrate_on:
-        report.text("Recalibration", "heading")
-        before, after = (
-            s.metrics(settings.study) for s in recalibrate(scored, patients, settings.mil, settings.study.seed)
-        )
-        tables = {"frozen": before, "recalibrated": after}
-        caption = (
-            f"Calibration and thresholds refitted on {patients} patients, and scored on the other "
-            f"{len(scored.truth) - patients}."
-        )
-        long = pd.concat(tables, names=["model", None]).reset_index(level=0)
-        report.table(long, "recalibration", caption, side_by_side(tables).head(7))
-    _show_qc(report, result, cohort.column(scored.target))
-    _show_shift(report, result)
-    report.text("The cohort", "heading")
-    slides = pair_slides(result.features.files, cohort).patient_id.value_counts()
-    described = table.assign(age=table.patient_id.map(cohort.ages()), n_slides=table.patient_id.map(slides))
+        if column in cohort.patients:
+            show_by_group(report, scored, cohort.column(column), study)
+    describe_model(report, model)
+    report.methods(f"The model was trained on the cohort {source}, and applied without change.")
+
+
+def show_recalibration(report: Report, scored: Scored, settings: Settings) -> None:
+    "Add the result before and after recalibration, if the settings ask for it."
+    patients = settings.external.recalibrate_on
+    if not patients:
+        return
+    before, after = recalibrate(scored, patients, settings.mil, settings.study.seed)
+    tables = {"frozen": before.metrics(settings.study), "recalibrated": after.metrics(settings.study)}
+    caption = f"Calibration and thresholds were refitted on {patients} patients, and scored on the other {len(after)}."
+    overall = side_by_side(
+        {name: table[~table.metric.str.endswith(scored.target.classes)] for name, table in tables.items()}
+    )
+    report.heading("Recalibration")
+    report.table(stack_tables(tables, "model"), "recalibration", caption, overall)
+    report.methods(caption)
+
+# %% ../../nbs/lib/reports/external.ipynb #fa30517d
+MOST_IN_GALLERY = 24
+
+
+def _show_gallery(report: Report, clusters: SlideClusters, dropped: Collection[int]) -> None:
+    slides = clusters.slides[clusters.slides.thumbnail.map(len) > 0]
+    if slides.empty:
+        return
+    shown = slides.sort_values(["typicality_rank", "cluster"]).head(MOST_IN_GALLERY)
+    sizes = clusters.slides.cluster.value_counts()
+    pictures = []
+    for slide in shown.sort_values("cluster", kind="stable").itertuples():
+        name = "No cluster" if slide.cluster < 0 else f"Cluster {slide.cluster}"
+        fate = ", dropped" if slide.cluster in dropped else ""
+        pictures.append((slide.thumbnail, f"{name} ({counted(sizes[slide.cluster], 'slide')}{fate}): {slide.slide_id}"))
+    caption = "The most typical slides of each cluster."
+    if shown.cluster.nunique() < len(sizes):
+        caption += f" Only {shown.cluster.nunique()} of the {len(sizes)} clusters fit; the map shows them all."
+    report.gallery(pictures, caption)
+
+
+@styled()
+def show_clusters(report: Report, clusters: SlideClusters, outcomes: pd.Series, dropped: Collection[int]) -> None:
+    "Add the map of the slides. `outcomes` are by patient."
+    slides = clusters.slides.assign(dropped=clusters.slides.cluster.isin(dropped))
+    report.heading("Slide quality control")
+    report.text(
+        f"{slides.dropped.sum():,} of {len(slides):,} slides were dropped. To drop a cluster of lymph nodes or poor "
+        "scans, name it with drop_clusters in the cohort's settings. Cluster -1 holds the slides in no cluster."
+    )
+    xy = slides[["x", "y"]].to_numpy()
+    names = slides.cluster.astype(str).replace("-1", "none")
+    figure, (by_cluster, by_outcome) = panels(2, size=(4.4, 4.1))
+    scatter_by(by_cluster, xy, names, "t-SNE", "By cluster")
+    labels = outcomes[slides.patient_id].replace({1.0: "event", 0.0: "censored"})
+    scatter_by(by_outcome, xy, labels, "t-SNE", f"By {outcomes.name}")
+    report.figure(figure, "slide_map", "Each point is a slide's mean feature.")
+    report.viewer(map_viewer(xy, names, colours_for(names), slides.slide_id, slides.picture, "t-SNE"), "The same map.")
+    _show_gallery(report, clusters, dropped)
+    table = slides[["slide_id", "patient_id", "x", "y", "cluster", "dropped"]]
+    report.table(table, "slides", "Every slide's cluster.", table.drop(columns=["x", "y"]))
+    report.methods(
+        "Slides were clustered by DBSCAN on a t-SNE map of their mean features, and "
+        f"{counted(slides.dropped.sum(), 'slide')} in clusters chosen by eye left out."
+        if len(dropped)
+        else "Slides were clustered by DBSCAN on a t-SNE map of their mean features, and none was left out."
+    )
+
+
+@styled()
+def show_shift(report: Report, places: pd.DataFrame) -> None:
+    "Add the map of both cohorts' patients."
+    report.heading("How far apart the cohorts are")
+    figure, axes = panels(2, size=(4.4, 4.1))
+    for ax, method in zip(axes, ("t-SNE", "UMAP"), strict=True):
+        scatter_by(ax, places[[f"{method} 1", f"{method} 2"]].to_numpy(), places.cohort, method)
+    caption = "Each point is a patient's mean feature. Cohorts that lie apart differ in stain, scanner or tissue."
+    report.figure(figure, "patient_map", caption, places)
+
+# %% ../../nbs/lib/reports/external.ipynb #048fec12
+def show_patients(
+    report: Report,
+    scored: Scored,
+    cohort: Cohort,
+    clusters: SlideClusters,
+    dropped: Collection[int],
+    left_out: pd.DataFrame,
+) -> None:
+    "Add who the patients were, who was left out, and every prediction."
+    report.heading("The cohort")
+    table = scored.table
+    is_dropped = clusters.slides.cluster.isin(dropped)
+    slides = clusters.slides.patient_id[~is_dropped].value_counts()
+    described = table.assign(n_slides=table.patient_id.map(slides))
+    if "age" not in described:
+        described["age"] = table.patient_id.map(cohort.ages())
     show_characteristics(report, described, scored.target, pd.Series("external", table.index))
-    absent = cohort.patients.index[cohort.patients.excluded == ""].difference(table.patient_id)
-    lacking = pd.DataFrame({"slide_id": "", "patient_id": absent, "unused": "no slide left"})
-    show_account(report, cohort.flowchart(), pd.concat([result.features.left_out, lacking]))
-    report.table(table, "predictions", "Every patient's prediction.", table.iloc[:, : len(scored.classes) + 4])
-    describe_model(report, card)
-    report.made_with("External", settings.external.model_dump() | {"drop_clusters": result.dropped})
+    absent = cohort.included.index.difference(table.patient_id)
+    unused = [
+        left_out,
+        clusters.unread,
+        clusters.slides.loc[is_dropped, ["slide_id", "patient_id"]].assign(unused="its cluster was dropped"),
+        pd.DataFrame({"slide_id": "", "patient_id": absent, "unused": "no slide left"}),
+    ]
+    show_account(report, cohort.flowchart(), pd.concat(unused), cohort.notes)
+    show_predictions(report, scored, "Every patient's prediction.")

@@ -5,102 +5,186 @@
 # %% ../../nbs/lib/stage/decisions.ipynb #73de399b
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+from scipy.special import softmax
 
 from ..settings import MilSettings
-from .linear import softmax
+from .outcomes import Outcome
 
 # %% auto #0
-__all__ = ['call_stage', 'top_f1_table', 'at_least', 'prevalence_thresholds', 'fit_calibration', 'Decision']
+__all__ = ['RISK_GROUPS', 'Rule', 'highest_passed', 'top_f1_table', 'at_least', 'prevalence_thresholds', 'relative_thresholds',
+           'pooled_logits', 'fit_calibration', 'Calls', 'Decision', 'fit_decision']
 
 # %% ../../nbs/lib/stage/decisions.ipynb #369f52cc
-def call_stage(p: np.ndarray, thresholds: np.ndarray | tuple[float, ...]) -> np.ndarray:
+def highest_passed(p: np.ndarray, thresholds: ArrayLike) -> np.ndarray:
     "The number of the highest class whose probability exceeds its threshold."
     passed = p > np.asarray(thresholds)
-    return np.where(passed.any(1), p.shape[1] - 1 - passed[:, ::-1].argmax(1), p.argmax(1))
+    highest = p.shape[1] - 1 - passed[:, ::-1].argmax(1)
+    return np.where(passed.any(1), highest, p.argmax(1))
 
 # %% ../../nbs/lib/stage/decisions.ipynb #ad037a4f
-def top_f1_table(truth: np.ndarray, p: np.ndarray, folds: np.ndarray) -> pd.DataFrame:
-    "A row for each class: the mean and standard error of the best points' threshold, F1, precision and recall."
+_TOP_F1_QUANTILE = 0.95
+
+
+def _best_points(is_class: np.ndarray, scores: np.ndarray) -> pd.DataFrame:
     from sklearn.metrics import precision_recall_curve
 
+    precision, recall, cuts = precision_recall_curve(is_class, scores)
+    points = pd.DataFrame({"threshold": [*cuts, np.nan], "precision": precision, "recall": recall})
+    points.insert(1, "f1", 2 * points.precision * points.recall / (points.precision + points.recall))
+    return points[(points.f1 > points.f1.quantile(_TOP_F1_QUANTILE)) | (points.f1 == points.f1.max())]
+
+
+def top_f1_table(truth: np.ndarray, p: np.ndarray, folds: np.ndarray) -> pd.DataFrame:
+    "A row for each class: the mean and standard error of the best points' threshold, F1, precision and recall."
     rows = []
-    for c in range(p.shape[1]):
-        best = []
-        for fold in np.unique(folds[truth == c]):
-            precision, recall, cut = precision_recall_curve(truth[folds == fold] == c, p[folds == fold, c])
-            points = pd.DataFrame({"threshold": [*cut, np.nan], "precision": precision, "recall": recall})
-            points.insert(1, "f1", 2 * points.precision * points.recall / (points.precision + points.recall))
-            best.append(points[(points.f1 > points.f1.quantile(0.95)) | (points.f1 == points.f1.max())])
-        pooled = pd.concat(best) if best else pd.DataFrame(columns=["threshold"], dtype=float)
-        rows.append(pd.concat([pooled.mean(), (pooled.std(ddof=0) / np.sqrt(len(pooled))).add_suffix("_se")]))
+    for number in range(p.shape[1]):
+        is_class = truth == number
+        best = [_best_points(is_class[folds == k], p[folds == k, number]) for k in np.unique(folds[is_class])]
+        points = pd.concat(best) if best else pd.DataFrame(columns=["threshold"], dtype=float)
+        errors = points.std(ddof=0) / np.sqrt(len(points))
+        rows.append(pd.concat([points.mean(), errors.add_suffix("_se")]))
     return pd.DataFrame(rows)
 
 # %% ../../nbs/lib/stage/decisions.ipynb #e1119070
 def at_least(p: np.ndarray) -> np.ndarray:
-    "The probability of each stage or a higher one."
+    "The probability of each class or a higher one."
     return p[:, ::-1].cumsum(1)[:, ::-1]
 
 
 def prevalence_thresholds(truth: np.ndarray, p: np.ndarray) -> np.ndarray:
     "Thresholds on `at_least(p)` under which each class is called about as often as it is true."
-    return np.array([0, *(np.quantile(at_least(p)[:, c], np.mean(truth < c)) for c in range(1, p.shape[1]))])
+    thresholds = np.zeros(p.shape[1])
+    uncalled = at_least(p)
+    for step in range(p.shape[1] - 1, 0, -1):
+        share_below = min(1, np.sum(truth < step) / len(uncalled))
+        thresholds[step] = np.quantile(uncalled[:, step], share_below)
+        uncalled = uncalled[uncalled[:, step] <= thresholds[step]]
+    return thresholds
 
 # %% ../../nbs/lib/stage/decisions.ipynb #c8691c32
-def _pooled(raw: np.ndarray, weights: Any, shift: Any) -> np.ndarray:
-    return softmax(np.einsum("npk,p->nk", np.log(raw.clip(1e-9)), weights) + shift)
+_ADJUSTMENTS = 200
 
 
-def fit_calibration(truth: np.ndarray, raw: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    "The weights of the parts, and the shifts, that fit `truth` best."
-    from scipy.optimize import minimize
-
-    parts, k = raw.shape[1:]
-    start = np.append(np.full(parts, 1 / parts), np.zeros(k))
-
-    def loss(x: np.ndarray) -> float:
-        return (
-            -np.log(_pooled(raw, x[:parts], x[parts:])[np.arange(len(raw)), truth] + 1e-12).sum()
-            + 0.5 * ((x - start) ** 2).sum()
-        )
-
-    best = minimize(loss, start, bounds=[(0.02, None)] * parts + [(None, None)] * k).x.tolist()
-    return tuple(best[:parts]), tuple(best[parts:])
+def relative_thresholds(truth: np.ndarray, p: np.ndarray) -> np.ndarray:
+    "Thresholds under which the largest `p / threshold` names each class about as often as it is true."
+    classes = p.shape[1]
+    wanted = np.bincount(truth, minlength=classes)
+    thresholds = p.mean(0)
+    for step in range(_ADJUSTMENTS):
+        called = np.bincount((p / thresholds).argmax(1), minlength=classes)
+        thresholds = thresholds * ((called + 1) / (wanted + 1)) ** (1 / (5 + step))
+    return thresholds / thresholds.sum()
 
 # %% ../../nbs/lib/stage/decisions.ipynb #3967a24d
+_LEAST_PROBABILITY = 1e-9
+_WEIGHT_RANGE = (0.02, 15.0)
+
+
+def pooled_logits(raw: np.ndarray, weights: ArrayLike, shift: ArrayLike) -> np.ndarray:
+    "The logits (N, K) of the parts together."
+    return np.einsum("npk,p->nk", np.log(raw.clip(_LEAST_PROBABILITY)), np.asarray(weights)) + np.asarray(shift)
+
+
+def fit_calibration(outcome: Outcome, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    "The weights of the parts, and the shifts, that fit `outcome` best."
+    from scipy.optimize import minimize
+
+    parts, classes = raw.shape[1:]
+    start = np.append(np.full(parts, 1 / parts), np.zeros(classes))
+
+    def loss(values: np.ndarray) -> float:
+        pull = 0.5 * np.square(values - start).sum()
+        return outcome.loss(pooled_logits(raw, values[:parts], values[parts:])) + pull
+
+    best = minimize(loss, start, bounds=[_WEIGHT_RANGE] * parts + [(None, None)] * classes).x
+    return best[:parts], best[parts:]
+
+# %% ../../nbs/lib/stage/decisions.ipynb #db25247c
+RISK_GROUPS = ("low", "middle", "high")
+_SURE = 0.8  # a call this likely to be right is not flagged, however good the other calls are
+Rule = Literal["each", "at least", "relative", "risk groups"]
+
+
+class Calls(NamedTuple):
+    p: np.ndarray  # (N, K)
+    called: np.ndarray  # the number of a class, or of a risk group
+    review: np.ndarray
+
+
 @dataclass(frozen=True)
 class Decision:
-    "How a model's raw probabilities become reported ones, a class and a flag."
+    "How raw probabilities become reported ones, a call and a flag."
 
-    weights: tuple[float, ...]  # of the first parts of `raw`
-    shift: tuple[float, ...]
-    thresholds: tuple[float, ...]
-    review_band: float
-    cumulative: bool = False  # whether the thresholds are on `at_least`
+    parts: Sequence[int]  # which parts of `raw` it uses
+    weights: Sequence[float]
+    shift: Sequence[float]
+    rule: Rule
+    thresholds: Sequence[float]
+    typical: Sequence[float]  # the probabilities of a patient of whom nothing is known
+    review_below: float = 0.0  # of the probability of the class that is called
+    review_band: float = 0.0  # a call is also flagged if moving one probability this far would change it
 
-    @classmethod
-    def fit(cls, truth: np.ndarray, raw: np.ndarray, folds: np.ndarray, settings: MilSettings) -> Decision:
-        "Fit to out-of-fold probabilities."
-        raw = raw[:, : 1 + settings.linear]
-        even = (1 / raw.shape[1],) * raw.shape[1], (0.0,) * raw.shape[2]
-        weights, shift = fit_calibration(truth, raw) if settings.calibrate else even
-        p, cumulative = _pooled(raw, weights, shift), settings.thresholds == "prevalence" and settings.target == "stage"
-        if settings.thresholds == "top_f1":
-            cuts = top_f1_table(truth, p, folds).threshold.round(3).reindex(range(p.shape[1])).fillna(1)
-        else:
-            cuts = prevalence_thresholds(truth, p) if cumulative else np.ones(p.shape[1])
-        return cls(weights, shift, tuple(cuts.tolist()), settings.review_band, cumulative)
+    def logits(self, raw: np.ndarray) -> np.ndarray:
+        return pooled_logits(raw[:, list(self.parts)], self.weights, self.shift)
 
-    def __call__(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        "The probabilities, the class numbers, and which of them to review."
-        p, nudges = (
-            _pooled(raw[:, : len(self.weights)], self.weights, self.shift),
-            self.review_band * np.eye(raw.shape[2]),
-        )
-        nudged = [p, *(p + nudge for nudge in (*nudges, *-nudges))]
-        called, *others = (call_stage(at_least(q) if self.cumulative else q, self.thresholds) for q in nudged)
-        return p, called, (np.array(others) != called).any(0)
+    def call(self, p: np.ndarray) -> np.ndarray:
+        if self.rule == "risk groups":
+            return np.searchsorted(self.thresholds, p[:, 1])
+        if self.rule == "relative":
+            return (p / self.thresholds).argmax(1)
+        return highest_passed(at_least(p) if self.rule == "at least" else p, self.thresholds)
+
+    def __call__(self, raw: np.ndarray, unfamiliar: ArrayLike = False) -> Calls:
+        unfamiliar = np.broadcast_to(unfamiliar, len(raw))
+        p = softmax(self.logits(raw), axis=1)
+        p[unfamiliar] = (p[unfamiliar] + self.typical) / 2
+        called = self.call(p)
+        if self.rule == "risk groups":
+            return Calls(p, called, unfamiliar.copy())
+        nudges = self.review_band * np.eye(p.shape[1])
+        fragile = np.any([self.call(p + nudge) != called for nudge in (*nudges, *-nudges)], axis=0)
+        doubtful = p[np.arange(len(p)), called] < self.review_below
+        return Calls(p, called, unfamiliar | fragile | doubtful)
+
+# %% ../../nbs/lib/stage/decisions.ipynb #3eb1e5b3
+def _fit_rule(kind: str, truth: np.ndarray, p: np.ndarray, folds: np.ndarray, top_f1: bool) -> tuple[Rule, np.ndarray]:
+    if kind == "survival":
+        return "risk groups", np.quantile(p[:, 1], [1 / 3, 2 / 3])
+    if top_f1:
+        return "each", top_f1_table(truth, p, folds).threshold.round(3).fillna(1).to_numpy()
+    if kind == "unordered":
+        return "relative", relative_thresholds(truth, p)
+    return "at least", prevalence_thresholds(truth, p)
+
+
+def fit_decision(
+    kind: str,  # of the target
+    outcome: Outcome,
+    raw: np.ndarray,  # out of fold
+    parts: Sequence[int],
+    folds: np.ndarray,
+    settings: MilSettings,
+) -> Decision:
+    "The decision that suits these out-of-fold probabilities."
+    used = raw[:, list(parts)]
+    if settings.calibrate:
+        weights, shift = fit_calibration(outcome, used)
+    else:
+        weights = np.full(len(parts), 1 / len(parts))
+        shift = np.zeros(raw.shape[2])
+    p = softmax(pooled_logits(used, weights, shift), axis=1)
+    rule, thresholds = _fit_rule(kind, outcome.truth, p, folds, settings.thresholds == "top_f1")
+    typical = outcome.typical()
+    decision = Decision(list(parts), weights.tolist(), shift.tolist(), rule, thresholds.tolist(), typical.tolist())
+    if kind == "survival":
+        return decision
+    chance_right = p[np.arange(len(p)), decision.call(p)]
+    review_below = min(float(np.quantile(chance_right, settings.review_share)), _SURE)
+    return replace(decision, review_below=review_below, review_band=settings.review_band)

@@ -6,41 +6,64 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from ..core.metrics import bootstrap
 from ..core.projection import project, standardised
-from ..files import InputError, some
-from ..settings import ExternalSettings, MilSettings, StudySettings
-from .decisions import Decision
-from .predictions import Scored, p_columns, patient_digest
+from ..files import InputError, counted, some
+from ..settings import ExternalSettings, MilSettings
+from .decisions import fit_decision
+from .outcomes import Outcome
+from .predictions import p_columns, patient_digest
+from .scoring import Scored
 
 # %% auto #0
-__all__ = ['cluster_slides', 'kept_slides', 'refuse_overlap', 'by_group', 'recalibrate']
+__all__ = ['cluster_slides', 'SlideClusters', 'kept_slides', 'refuse_overlap', 'recalibrate']
 
 # %% ../../nbs/06_external.ipynb #53ec1547
+_NEIGHBOURS_RANGE = (3, 14)
+_RADIUS_PERCENTILE = 90  # of the distances within which slides have their neighbours
+_RADIUS_MARGIN = 1.5
+
+
 def cluster_slides(means: np.ndarray, settings: ExternalSettings, seed: int) -> pd.DataFrame:
     "Each slide's place on the map (`x`, `y`) and its `cluster`."
     from sklearn.cluster import DBSCAN
     from sklearn.neighbors import KDTree
 
     xy = project(standardised(means), "t-SNE", seed)
-    least = settings.qc_min_slides or int(np.clip(np.sqrt(len(xy)) / 2, 3, 14))
-    radius = settings.qc_eps or 1.5 * np.percentile(KDTree(xy).query(xy, min(least, len(xy)))[0][:, -1], 90) + 1e-9
-    found = pd.Series(DBSCAN(eps=radius, min_samples=least).fit_predict(xy))
-    by_size = {old: new for new, old in enumerate(found[found >= 0].value_counts().index)}
-    return pd.DataFrame({"x": xy[:, 0], "y": xy[:, 1], "cluster": found.map(by_size | {-1: -1})})
+    neighbours = settings.qc_min_slides or int(np.clip(np.sqrt(len(xy)) / 2, *_NEIGHBOURS_RANGE))
+    distances, _ = KDTree(xy).query(xy, min(neighbours, len(xy)))
+    radius = settings.qc_eps or _RADIUS_MARGIN * np.percentile(distances[:, -1], _RADIUS_PERCENTILE) + 1e-9
+    clusters = pd.Series(DBSCAN(eps=radius, min_samples=neighbours).fit_predict(xy))
+    by_size = {old: new for new, old in enumerate(clusters[clusters >= 0].value_counts().index)}
+    return pd.DataFrame({"x": xy[:, 0], "y": xy[:, 1], "cluster": clusters.map(by_size | {-1: -1})})
 
 # %% ../../nbs/06_external.ipynb #c8ab560b
-def kept_slides(clusters: pd.Series, drop: Iterable[int]) -> pd.Index:
-    "The slides that are not in a cluster to `drop`."
-    if unknown := set(drop) - set(clusters):
-        raise InputError(
-            f"drop_clusters names {some(unknown)}, but the clusters are {some(sorted(set(clusters)), 20)}."
-        )
-    return clusters.index[~clusters.isin(drop)]
+@dataclass(repr=False)
+class SlideClusters:
+    "A cohort's slides, in clusters of like ones."
+
+    slides: pd.DataFrame  # slide_id, patient_id, x, y, cluster, and pictures
+    means: np.ndarray  # each slide's mean feature
+    unread: pd.DataFrame  # slide_id, patient_id, and why they are `unused`
+
+    def __repr__(self) -> str:
+        sizes = self.slides.cluster.value_counts().sort_index()
+        return "\n".join(f"Cluster {cluster}: {counted(size, 'slide')}" for cluster, size in sizes.items())
+
+
+def kept_slides(clusters: SlideClusters, drop: Iterable[int]) -> list[str]:
+    "The ids of the slides that are not in a cluster to `drop`."
+    slides = clusters.slides
+    known = sorted(set(slides.cluster))
+    if unknown := set(drop) - set(known):
+        raise InputError(f"drop_clusters names {some(unknown)}, but the clusters are {some(known, 20)}.")
+    if set(drop) == set(known):
+        raise InputError("drop_clusters names every cluster, so no slide is left to test. Keep at least one.")
+    return slides.slide_id[~slides.cluster.isin(drop)].tolist()
 
 # %% ../../nbs/06_external.ipynb #ade7a20d
 def refuse_overlap(trained_on: Iterable[str], patient_ids: Iterable[str], model: str, cohort: str) -> None:
@@ -49,41 +72,38 @@ def refuse_overlap(trained_on: Iterable[str], patient_ids: Iterable[str], model:
     if shared := [name for name in patient_ids if patient_digest(name) in known]:
         raise InputError(
             f"The model of '{model}' was trained on {len(shared)} patients of '{cohort}' ({some(shared, 3)}), "
-            "so this is "
-            "no external test. Choose another cohort; or, if these are different people, give them different ids."
+            "so this is no external test. Choose another cohort; or, if these are different people, give them "
+            "different ids."
         )
 
-# %% ../../nbs/06_external.ipynb #74ea487a
-def by_group(scored: Scored, groups: pd.Series, study: StudySettings) -> pd.DataFrame:
-    "For each value of `groups` (indexed by patient): its patients, accuracy, and ROC AUC with its interval."
-    rows, group = [], groups.reindex(scored.table.patient_id, fill_value="").to_numpy()
-    for name in sorted(set(group) - {""}):
-        member = group == name
-        found = bootstrap(scored.truth[member], scored.p[member], scored.called[member], study.resamples, study.seed)
-        rows.append({groups.name: name, "patients": member.sum(), "accuracy": found.value[2], **found.iloc[0, 1:]})
-    return pd.DataFrame(rows)
-
 # %% ../../nbs/06_external.ipynb #d0064d85
+_FEWEST_A_CLASS = 3  # patients on each side, on average
+
+
 def recalibrate(scored: Scored, patients: int, settings: MilSettings, seed: int) -> tuple[Scored, Scored]:
     "The rest of the cohort before and after refitting calibration and thresholds on some of its `patients`."
     from sklearn.model_selection import train_test_split
 
-    k = len(scored.classes)
-    if np.bincount(scored.truth, minlength=k).min() < 2 or not 3 * k <= patients <= len(scored.truth) - 3 * k:
+    if scored.is_survival:
         raise InputError(
-            f"recalibrate_on = {patients} does not suit {len(scored.truth)} patients. "
-            f"Each side needs {3 * k} or more, and every stage."
+            "Recalibration would leave the order of the risks, and so the C-index, as it is. Set recalibrate_on = 0."
         )
-    tuning, rest = train_test_split(
-        np.arange(len(scored.truth)), train_size=patients, stratify=scored.truth, random_state=seed
-    )
-    local = MilSettings(target=scored.target, review_band=settings.review_band)
-    decision = Decision.fit(scored.truth[tuning], scored.p[tuning, None], np.zeros(patients), local)
-    p, called, review = decision(scored.p[rest, None])
+    classes = scored.target.classes
+    fewest = _FEWEST_A_CLASS * len(classes)
+    if np.bincount(scored.truth, minlength=len(classes)).min() < 2 or not fewest <= patients <= len(scored) - fewest:
+        raise InputError(
+            f"recalibrate_on = {patients} does not suit {len(scored)} patients. "
+            f"Each side needs {fewest} or more, and every class."
+        )
+    rows = np.arange(len(scored))
+    tuning, rest = train_test_split(rows, train_size=patients, stratify=scored.truth, random_state=seed)
+    if len(set(scored.truth[tuning])) < len(classes):
+        raise InputError(f"recalibrate_on = {patients} is too few to hold a patient of the rarest class. Raise it.")
+    local = MilSettings(review_share=settings.review_share, review_band=settings.review_band)
+    raw = scored.p[:, None]
+    decision = fit_decision(scored.target.kind, Outcome(scored.truth[tuning]), raw[tuning], [0], 0 * tuning, local)
+    calls = decision(raw[rest])
     before = scored.table.iloc[rest]
-    after = before.assign(
-        **dict(zip(p_columns(scored.classes), p.T, strict=True)),
-        predicted=np.array(scored.classes)[called],
-        review=review,
-    )
-    return Scored(before, scored.classes, scored.target), Scored(after, scored.classes, scored.target)
+    after = before.assign(predicted=np.array(classes)[calls.called], review=calls.review)
+    after[p_columns(classes)] = calls.p
+    return Scored(before, scored.target), Scored(after, scored.target)

@@ -5,99 +5,370 @@
 # %% ../../nbs/lib/stage/model.ipynb #425ab46a
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+import html
+import logging
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
-from tqdm import tqdm
+from scipy.special import softmax
 
-from ..clinical.cohorts import Cohort, pair_slides
-from ..files import InputError, content_digest, write_json
+from ..clinical.cohorts import Cohort
+from ..clinical.covariates import read_covariates
+from ..clinical.targets import Target, read_for_testing
+from ..core.tables import write_csv
+from ..files import InputError, PathLike, as_path, as_paths, content_digest, counted, some, write_json
 from ..nets.weights import load_strictly, read_tensors, save_weights
-from ..settings import MilSettings
+from ..settings import MilSettings, StudySettings
+from .bags import HOLD_OUT, SlideReader, known_of, log_unused
+from .cards import MODEL_VERSION, read_card
+from .contributions import Explanation, contributions, directions, log_odds
+from .covariate_model import CovariateModel
 from .decisions import Decision
-from .features import BagReader, Identity
+from .familiarity import Familiarity, Tissue
+from .features import BagReader, Identity, read_places
+from .inputs import Inputs, choose_slides, gather_inputs, status_of
 from .linear import linear_probabilities, summarise
 from .mil import AttentionMIL
-from .predictions import MODEL_VERSION, patient_digest, prediction_table, read_card
+from pleo_stage.stage.predictions import (
+    CLINICAL_ALONE,
+    MODEL,
+    PARTS,
+    SLIDE_ALONE,
+    outcome_name,
+    patient_digest,
+    prediction_table,
+)
+from .scoring import Scored
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['raw_probabilities', 'StageModel', 'predict']
+__all__ = ['log', 'TABLES', 'MODEL_FILES', 'Parts', 'StageModel', 'save_model', 'load_model', 'covariates_for', 'predict_bags',
+           'predict_inputs']
 
 # %% ../../nbs/lib/stage/model.ipynb #abe84556
-def raw_probabilities(
-    networks: list[AttentionMIL], linear: np.ndarray, bag: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    "Probabilities (4, K), and the mean attention over the bag's patches. `linear` stacks the other three's matrices."
-    logits, attention = (
-        torch.stack(part) for part in zip(*(network.judge(torch.from_numpy(bag)) for network in networks), strict=True)
-    )
-    summary = summarise(bag.mean(0, dtype="f8"), len(bag))
-    p = [logits.double().softmax(1).mean(0).numpy(), *(linear_probabilities(matrix, summary) for matrix in linear)]
-    return np.array(p), attention.mean(0).numpy()
+@dataclass
+class Parts:
+    "What was fitted to the patients of one fold, or to all."
+
+    networks: list[AttentionMIL]  # on the CPU
+    linear: np.ndarray  # the matrices of the linear model and of the two baselines
+    clinical: CovariateModel | None = None
+
+    def of_bag(self, bag: np.ndarray) -> np.ndarray:
+        "The probabilities (4, K) of the parts that look at the slide."
+        logits = np.array([network.judge(torch.from_numpy(bag))[0].double().numpy() for network in self.networks])
+        summary = summarise(bag.mean(0, dtype="f8"), len(bag))
+        linear = [linear_probabilities(matrix, summary) for matrix in self.linear]
+        return np.array([softmax(logits, axis=1).mean(0), *linear])
+
+    def without_each(self, bag: np.ndarray) -> np.ndarray:
+        "`of_bag` (N, 4, K) with each patch left out in turn."
+        logits = np.array([network.without_each(torch.from_numpy(bag)).numpy() for network in self.networks])
+        means = (bag.sum(0, dtype="f8") - bag) / (len(bag) - 1)
+        summaries = np.column_stack([means, np.full(len(bag), np.log(len(bag) - 1))])
+        linear = [linear_probabilities(matrix, summaries) for matrix in self.linear]
+        return np.stack([softmax(logits, axis=2).mean(0), *linear], axis=1)
+
+    def attention(self, bag: np.ndarray) -> np.ndarray:
+        "The networks' mean attention to each patch, where 1 is an even share."
+        weights = [network.judge(torch.from_numpy(bag))[1].numpy() for network in self.networks]
+        return len(bag) * np.mean(weights, axis=0, dtype="f8")
+
+    def with_clinical(self, raw: np.ndarray, covariates: pd.DataFrame | None) -> np.ndarray:
+        "The slides' probabilities (N, 4, K), and after them those of the same patients' covariates."
+        if self.clinical is None or covariates is None:
+            return raw
+        return np.concatenate([raw, self.clinical(covariates)[:, None]], axis=1)
 
 # %% ../../nbs/lib/stage/model.ipynb #b4d20fad
-@dataclass
+@dataclass(repr=False)
 class StageModel:
-    networks: list[AttentionMIL]  # one a fold, on the CPU
-    linear: np.ndarray
-    classes: tuple[str, ...]
-    decision: Decision
+    "A model of stage, or of any other target, from bags of patch features."
+
+    target: Target
+    parts: Parts
+    decisions: dict[str, Decision]  # by predictor
+    familiarity: Familiarity | None  # format 1 has none
     identity: Identity  # of the features that it takes
     settings: MilSettings
     trained_on: list[str]  # `patient_digest` of each patient who shaped it, and of their slides
+    about: dict[str, Any] = field(default_factory=dict)  # how it was trained
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)  # see `TABLES`
+    folder: Path = field(default_factory=Path)
 
-    def __call__(self, bag: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "A bag's `raw_probabilities` and attention."
-        return raw_probabilities(self.networks, self.linear, bag)
+    @property
+    def validation(self) -> pd.DataFrame:
+        "Each patient's prediction by models that did not train on them, with their `part` of the split."
+        if "validation" not in self.tables:
+            raise InputError(f"{self.folder} has no validation.parquet. Copy the model's whole folder.")
+        return self.tables["validation"]
 
-    def save(self, folder: Path, **about: Any) -> None:
-        "Write `model.json` and `weights.safetensors`."
-        save_weights(
-            torch.nn.ModuleList(self.networks).state_dict() | {"linear": torch.tensor(self.linear)},
-            folder / "weights.safetensors",
-        )
-        card = {"format_version": MODEL_VERSION, "classes": self.classes, "features": self.identity, **about}
-        card |= {"weights": content_digest(folder / "weights.safetensors")}
-        card |= {
-            "decision": asdict(self.decision),
-            "settings": self.settings.model_dump(),
-            "trained_on": self.trained_on,
+    def tested(self) -> Scored:
+        "The hold-out patients' predictions; or, without any that can be scored, those of the folds."
+        held = Scored(self.validation[self.validation.part == HOLD_OUT], self.target)
+        return held if held.can_be_scored() else Scored(self.validation, self.target)
+
+    def has_seen(self, names: Iterable[str]) -> bool:
+        "Whether it learnt from any of these patients or slides."
+        return not {patient_digest(name) for name in names}.isdisjoint(self.trained_on)
+
+    def weights(self) -> dict[str, float]:
+        "How much say each part has in the model's probabilities."
+        decision = self.decisions[MODEL]
+        return {PARTS[part]: weight for part, weight in zip(decision.parts, decision.weights, strict=True)}
+
+    def predict(
+        self,
+        inputs: PathLike | Iterable[PathLike],  # feature files or slides, or folders of them
+        labels: PathLike | Cohort | None = None,  # says whose each slide is, and gives outcomes and covariates
+        covariate_table: PathLike | None = None,
+        mpp: float | None = None,
+        encoder: str | None = None,  # where the encoder is now, if it has moved
+    ) -> pd.DataFrame:
+        "A row for each patient, as in `predictions.csv`. It writes nothing."
+        if labels is None or isinstance(labels, Cohort):
+            cohort = labels
+        else:
+            cohort = read_for_testing(labels, self.target, required=False)
+        covariates = covariates_for(self, cohort, covariate_table)
+        with tempfile.TemporaryDirectory() as scratch:
+            gathered = gather_inputs(as_paths(inputs), self.identity, Path(scratch), StudySettings(), mpp, encoder)
+            return predict_inputs(self, gathered, cohort, covariates)[0]
+
+    def explain(self, patient_id: str, features: Mapping[str, PathLike], labels: Cohort | None = None) -> Explanation:
+        "One patient's row of predictions, and each patch's contribution. `features` are their files by slide id."
+        return _explain(self, patient_id, {name: as_path(path) for name, path in features.items()}, labels)
+
+    def contributions(self, bag: np.ndarray, called: int = 0) -> np.ndarray:
+        "Each patch's signed contribution. `called` matters only for classes that have no order."
+        whole = _slide_log_odds(self, self.parts.of_bag(bag)[None], called)
+        if len(bag) == 1:
+            return whole
+        return contributions(whole[0], _slide_log_odds(self, self.parts.without_each(bag), called))
+
+    def plot(self) -> Figure:
+        "The curves of the patients on whom it was tested."
+        from pleo_stage.stage.figures import result_figure
+
+        return result_figure(self.tested())
+
+    def describe(self) -> dict[str, str]:
+        "What the model is, in a few lines."
+        classes = f": {', '.join(self.target.classes)}" if self.target.classes else ""
+        lines = {
+            "predicts": outcome_name(self.target) + classes,
+            "from": f"{self.identity['width']} features of each patch (encoder: {self.identity['encoder']})",
+            "weights of its parts": ", ".join(f"{name} {weight:.2f}" for name, weight in self.weights().items()),
         }
-        write_json(folder / "model.json", card)
+        if self.parts.clinical:
+            lines["from"] += f", and {', '.join(self.parts.clinical.names)}"
+        if "validation" in self.tables:
+            held = int((self.validation.part == HOLD_OUT).sum())
+            lines["patients"] = f"{len(self.validation) - held:,} in training, {held:,} held out"
+        return lines
 
-    @classmethod
-    def load(cls, folder: Path) -> StageModel:
-        "The model that `save` wrote."
-        card, path = read_card(folder), folder / "weights.safetensors"
-        settings, width, k = MilSettings(**card["settings"]), card["features"]["width"], len(card["classes"])
-        networks, weights = (
-            [AttentionMIL(width, k, settings).eval() for _ in range(settings.folds)],
-            dict(read_tensors(path)),
-        )
-        linear, decision = weights.pop("linear").numpy(), Decision(**card["decision"])
-        load_strictly(torch.nn.ModuleList(networks), weights, path)
-        return cls(networks, linear, tuple(card["classes"]), decision, card["features"], settings, card["trained_on"])
+    def __repr__(self) -> str:
+        return "\n".join([f"{self.target.title} model", *(f"  {key}: {text}" for key, text in self.describe().items())])
+
+    def _repr_html_(self) -> str:
+        lines = "".join(f"<li>{html.escape(f'{key}: {text}')}</li>" for key, text in self.describe().items())
+        return f"<b>{html.escape(self.target.title)} model</b><ul>{lines}</ul>"
 
 # %% ../../nbs/lib/stage/model.ipynb #1da3dd8d
-def predict(model: StageModel, files: Mapping[str, Path], cohort: Cohort | None = None) -> pd.DataFrame:
-    "A row for each patient with features in `files`, with the true class where `cohort` has it."
-    slides, read = pair_slides(files, cohort), BagReader(model.identity, "the model's features")
-    used = slides.unused == ""
-    slides = slides[used | ~used.groupby(slides.patient_id).transform("any")]
-    raw = {}
-    for patient, names in tqdm(slides.groupby("patient_id").slide_id, "Predicting", unit="patient", leave=False):
-        if len(bag := read(files[name] for name in names)):
-            raw[patient] = model(bag)[0]
-    if not raw:
+TABLES = ("validation", "flowchart", "unused", "notes", "best_f1")
+MODEL_FILES = ("model.json", "weights.safetensors", "validation.parquet", *(f"{name}.csv" for name in TABLES))
+
+
+def save_model(model: StageModel, folder: Path) -> None:
+    "Write the `MODEL_FILES` in `folder`."
+    arrays = {"linear": model.parts.linear}
+    if model.familiarity:
+        arrays |= {"limits": model.familiarity.limits, **asdict(model.familiarity.tissue)}
+    tensors = {name: torch.tensor(np.ascontiguousarray(array)) for name, array in arrays.items()}
+    save_weights(torch.nn.ModuleList(model.parts.networks).state_dict() | tensors, folder / "weights.safetensors")
+    model.about["weights"] = content_digest(folder / "weights.safetensors")
+    card = {
+        "format_version": MODEL_VERSION,
+        "target": model.target.model_dump(),
+        "classes": model.target.classes,
+        "features": model.identity,
+        **model.about,
+        "decisions": {name: asdict(decision) for name, decision in model.decisions.items()},
+        "covariates": asdict(model.parts.clinical) if model.parts.clinical else None,
+        "settings": model.settings.model_dump(),
+        "trained_on": model.trained_on,
+    }
+    write_json(folder / "model.json", card)
+    for name, table in model.tables.items():
+        write_csv(table, folder / f"{name}.csv")
+    if model.tables:
+        model.validation.to_parquet(folder / "validation.parquet")
+
+
+def _read_tables(folder: Path) -> dict[str, pd.DataFrame]:
+    if not (folder / "validation.parquet").exists():
+        return {}
+    tables = {"validation": pd.read_parquet(folder / "validation.parquet")}
+    for name in TABLES[1:]:
+        if (path := folder / f"{name}.csv").exists():
+            tables[name] = pd.read_csv(path, dtype=str, keep_default_na=False)
+    return tables
+
+
+def load_model(folder: PathLike) -> StageModel:
+    "The model in a folder that `pleo-stage train` or chapter 05 wrote."
+    folder = as_path(folder)
+    card = read_card(folder)
+    settings = MilSettings(**card["settings"])
+    path = folder / "weights.safetensors"
+    tensors = dict(read_tensors(path))
+    if content_digest(path) != card["weights"]:
         raise InputError(
-            "No slide has any patches, so there is nothing to predict from. See slides.csv for the reasons."
+            f"{path} does not belong to the model.json beside it. Copy the model again, or train it again."
         )
-    truth = None if cohort is None else cohort.column(model.settings.target)[slides.patient_id[used].unique()]
-    table = prediction_table(raw, model.decision, model.classes, model.settings.target, truth)
+    linear = tensors.pop("linear").numpy()
+    familiarity = None
+    if "limits" in tensors:
+        tissue = Tissue(tensors.pop("centre").numpy(), tensors.pop("whitening").numpy())
+        familiarity = Familiarity(tissue, tensors.pop("limits").numpy())
+    networks = [
+        AttentionMIL(card["features"]["width"], linear.shape[2], settings).eval() for _ in range(settings.folds)
+    ]
+    load_strictly(torch.nn.ModuleList(networks), tensors, path)
+    return StageModel(
+        target=Target(**card["target"]),
+        parts=Parts(networks, linear, CovariateModel(**card["covariates"]) if card["covariates"] else None),
+        decisions={name: Decision(**values) for name, values in card["decisions"].items()},
+        familiarity=familiarity,
+        identity=card["features"],
+        settings=settings,
+        trained_on=card["trained_on"],
+        about={key: card[key] for key in ("study", "group", "grid_chosen", "weights") if key in card},
+        tables=_read_tables(folder),
+        folder=folder,
+    )
+
+# %% ../../nbs/lib/stage/model.ipynb #b6cc5a7f
+def covariates_for(model: StageModel, cohort: Cohort | None, table: PathLike | None = None) -> pd.DataFrame | None:
+    "The model's covariates for the patients of `cohort`, or `None` if it has none."
+    clinical = model.parts.clinical
+    if clinical is None:
+        return None
+    if cohort is None:
+        raise InputError(
+            f"The model in {model.folder} also predicts from {some(clinical.names)}. "
+            "Give a table of the patients that has these columns, with --labels."
+        )
+    return read_covariates(cohort, model.target, clinical.names, table, force=True, numeric=clinical.numbers)
+
+
+def predict_bags(
+    model: StageModel,
+    bags: Iterable[tuple[str, np.ndarray]],  # patients and their bags, which are held one at a time
+    known: pd.DataFrame | None = None,
+    covariates: pd.DataFrame | None = None,
+) -> pd.DataFrame:
+    "A row for each patient. Without `covariates`, a model that has some uses the slide alone."
+    raw = {}
+    why_unfamiliar = []
+    for patient_id, bag in bags:
+        raw[patient_id] = model.parts.of_bag(bag)
+        why_unfamiliar.append(model.familiarity(bag) if model.familiarity else "")
+    if not raw:
+        return pd.DataFrame(columns=["patient_id"])
+    ids = list(raw)
+    decisions = model.decisions
+    if model.parts.clinical:
+        known = (pd.DataFrame() if known is None else known).reindex(ids)
+        stated = known.get("missing_covariates", pd.Series(index=ids, dtype=str))
+        known["missing_covariates"] = stated.fillna(", ".join(model.parts.clinical.names))
+        if covariates is None:
+            decisions = {name: each for name, each in decisions.items() if name not in (CLINICAL_ALONE, SLIDE_ALONE)}
+            decisions[MODEL] = model.decisions[SLIDE_ALONE]
+        else:
+            covariates = covariates.reindex(ids)
+    stacked = model.parts.with_clinical(np.array(list(raw.values())), covariates)
+    return prediction_table(ids, stacked, why_unfamiliar if model.familiarity else None, decisions, model.target, known)
+
+# %% ../../nbs/lib/stage/model.ipynb #a8f75572
+def _log_cautions(model: StageModel, table: pd.DataFrame) -> None:
+    if model.familiarity is None:
+        log.warning(
+            "This model is of format 1, and cannot tell which patients are unfamiliar. Train it again for that."
+        )
+    elif table.unfamiliar.any():
+        ids = table.patient_id[table.unfamiliar]
+        log.warning(f"Unlike the training set, and so flagged: {counted(len(ids), 'patient')} ({some(ids)}).")
+    if "missing_covariates" in table and len(ids := table.patient_id[table.missing_covariates != ""]):
+        log.warning(f"Predicted with a covariate missing: {counted(len(ids), 'patient')} ({some(ids)}).")
+
+
+def predict_inputs(
+    model: StageModel, inputs: Inputs, cohort: Cohort | None = None, covariates: pd.DataFrame | None = None
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    "A row of predictions for each patient, and a row of status for each input."
+    slides = choose_slides(inputs, cohort)
+    reader = SlideReader(inputs.files, BagReader(model.identity, "the model's features"))
+    known = None if cohort is None else known_of(cohort, model.target, covariates)
+    table = predict_bags(model, reader.patients(slides[slides.read], "Predicting"), known, covariates)
+    status = status_of(inputs, slides, reader.status())
+    if table.empty:
+        first = status.sort_values("status").iloc[0]
+        inputs_given = counted(len(status), "input")
+        raise InputError(f"There is nothing to predict from, in {inputs_given}. {first.slide_id}: {first.reason}")
+    log_unused(status.slide_id[~status.used], status.reason[~status.used])
+    _log_cautions(model, table)
     seen = slides[["slide_id", "patient_id"]].map(patient_digest).isin(model.trained_on).any(axis=1)
-    return table.assign(seen_in_training=table.patient_id.isin(slides.patient_id[seen]))
+    table["seen_in_training"] = table.patient_id.isin(slides.patient_id[seen])
+    if known is not None:  # a patient who is predicted only from slides that training passes over is not scored
+        improper = ~table.patient_id.isin(slides.patient_id[slides.read & (slides.unused == "")])
+        table.loc[improper, list(model.target.columns)] = np.nan if model.target.kind == "survival" else ""
+    return table, status
+
+# %% ../../nbs/lib/stage/model.ipynb #7643739a
+def _slide_log_odds(model: StageModel, raw: np.ndarray, called: int) -> np.ndarray:
+    "From the slide's probabilities (N, 4, K): the model's log-odds, less a typical patient's."
+    decision = model.decisions[MODEL]
+    typical = np.tile(decision.typical, (len(raw), 1))
+    logits = decision.logits(np.concatenate([raw, typical[:, None]], axis=1))
+    return log_odds(logits, model.target, called) - log_odds(np.log(typical), model.target, called)
+
+
+def _places(slide_id: str, path: Path, count: int, identity: Identity) -> pd.DataFrame:
+    patches = pd.DataFrame({"slide_id": [slide_id] * count})
+    if "patch_mpp" not in identity:  # the features of another tool
+        return patches
+    corners_px, mpp = read_places(path)
+    return patches.assign(x=corners_px[:, 0], y=corners_px[:, 1], mpp=mpp)
+
+
+def _explain(model: StageModel, patient_id: str, features: Mapping[str, Path], cohort: Cohort | None) -> Explanation:
+    read = BagReader(model.identity, "the model's features")
+    bags = {slide_id: bag for slide_id, path in features.items() if len(bag := read([path]))}
+    if not bags:
+        raise InputError(
+            f"The features of {patient_id} hold no patches ({some(features.values())}). Give other slides."
+        )
+    bag = np.concatenate(list(bags.values()))
+    covariates = None
+    if cohort is not None and model.parts.clinical and all(map(cohort.heading, model.parts.clinical.names)):
+        covariates = covariates_for(model, cohort)
+    known = None if cohort is None else known_of(cohort, model.target, covariates)
+    table = predict_bags(model, [(patient_id, bag)], known, covariates)
+    row = {name: None if pd.isna(value) else value for name, value in table.to_dict("records")[0].items()}
+    row["seen_in_training"] = model.has_seen([patient_id, *features])
+    called = model.target.classes.index(row["predicted"]) if model.target.classes else 0
+    places = [_places(slide_id, features[slide_id], len(part), model.identity) for slide_id, part in bags.items()]
+    patches = pd.concat(places, ignore_index=True)
+    patches = patches.assign(attention=model.parts.attention(bag), contribution=model.contributions(bag, called))
+    return Explanation(model.target, row, patches, *directions(model.target, called))

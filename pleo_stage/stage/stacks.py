@@ -14,14 +14,16 @@ import torch
 from torch import nn
 
 # %% auto #0
-__all__ = ['Network', 'Dense', 'stacked', 'send', 'pack']
+__all__ = ['Network', 'Dense', 'stacked', 'send', 'pack', 'WindowDropout']
 
 # %% ../../nbs/lib/stage/stacks.ipynb #98c8b49b
 class Dense(nn.Linear):
     "A linear layer that also works in a stack."
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x) if self.weight.ndim == 2 else torch.baddbmm(self.bias.unsqueeze(1), x, self.weight.mT)
+        if self.weight.ndim == 2:
+            return super().forward(x)
+        return torch.baddbmm(self.bias.unsqueeze(1), x, self.weight.mT)
 
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -31,7 +33,8 @@ def stacked(networks: list[Network]) -> Network:
     "A network of `Dense` layers whose row i of input goes through `networks[i]`. One network is its own stack."
     if len(networks) == 1:
         return networks[0]
-    stack, states = copy.deepcopy(networks[0]), [network.state_dict(keep_vars=True) for network in networks]
+    stack = copy.deepcopy(networks[0])
+    states = [network.state_dict(keep_vars=True) for network in networks]
     for name, whole in stack.state_dict(keep_vars=True).items():
         whole.data = torch.stack([state[name].data for state in states])
         for state, own in zip(states, whole.data, strict=True):
@@ -48,15 +51,34 @@ def send(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def pack(batches: list[list[torch.Tensor]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    "From each network's bags: a copy of their patches (F, N, D), and which are foreign to each bag (F, B, N)."
+    "From each network's bags: a copy of their patches (F, N, D), and which lie outside each bag (F, B, N)."
     sizes = np.zeros((len(batches), max(map(len, batches)), 1), int)
     for row, bags in zip(sizes, batches, strict=True):
         row[: len(bags), 0] = [len(bag) for bag in bags]
-    ends, example = sizes.cumsum(1), max(batches, key=len)[0]
+    ends = sizes.cumsum(1)
+    example = max(batches, key=len)[0]
     place = np.arange(math.ceil(ends.max() / _LENGTH_STEP) * _LENGTH_STEP)
     lacking = (len(place) - ends[:, -1, 0]).tolist()
     padding = example.new_zeros(max(lacking), example.shape[1])
     patches = torch.cat(
         [part for bags, count in zip(batches, lacking, strict=True) for part in (*bags, padding[:count])]
     )
-    return patches.to(device).view(len(batches), len(place), -1), send((place < ends - sizes) | (place >= ends), device)
+    outside = (place < ends - sizes) | (place >= ends)
+    return patches.to(device).view(len(batches), len(place), -1), send(outside, device)
+
+# %% ../../nbs/lib/stage/stacks.ipynb #6304db44
+class WindowDropout(nn.Module):
+    "Dropout whose masks are windows into one long random sequence."
+
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        self.share = share
+        self.pool = torch.empty(0)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.training or not self.share:
+            return x
+        if len(self.pool) < 2 * x.numel():
+            self.pool = (torch.rand(4 * x.numel() + 2**16) >= self.share).to(x) / (1 - self.share)
+        start = int(torch.randint(len(self.pool) - x.numel(), ()))
+        return x * self.pool[start : start + x.numel()].view_as(x).to(x.dtype)

@@ -5,8 +5,9 @@
 # %% ../../nbs/lib/study/external_steps.ipynb #5b08b5ff
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,102 +16,138 @@ from ..clinical.cohorts import pair_slides
 from ..core.cache import cached, step_key
 from ..core.projection import project, standardised
 from ..files import InputError, some
-from ..slides.reading import Slide
+from ..slides.reading import Slide, SlideFile
 from ..slides.thumbnails import THUMBNAIL_PX, small_jpeg, thumbnail
-from ..stage.external import cluster_slides, kept_slides, refuse_overlap
-from ..stage.features import BagReader
-from ..stage.predictions import read_card
+from ..stage.bags import SlideReader, log_unused
+from ..stage.external import SlideClusters, cluster_slides, refuse_overlap
 from .folder import Study
-from .stage_steps import CohortFeatures, features_step, model_step
+from .stage_steps import CohortFeatures, features_step, model_step, patients_step
+
+if TYPE_CHECKING:
+    from pleo_stage.stage.model import StageModel
 
 # %% auto #0
-__all__ = ['qc_step', 'External', 'external_step']
+__all__ = ['model_to_test', 'features_to_test', 'clusters_step', 'predictions_step', 'patient_map_step']
 
 # %% ../../nbs/lib/study/external_steps.ipynb #b05e8db4
-_PICTURES_A_CLUSTER, _PICTURES_ON_THE_MAP = 4, 1500
-
-
-def _slide_means(features: CohortFeatures) -> tuple[pd.DataFrame, np.ndarray]:
-    read = BagReader()
-    means = {name: bag.mean(0) for name, path in features.files.items() if len(bag := read([path]))}
-    return pair_slides(means, features.cohort).drop(columns="unused"), np.array(list(means.values()))
-
-
-def qc_step(study: Study, name: str, features: CohortFeatures) -> Path:
-    "`slides.parquet` with each slide's cluster, `means.npy`, and thumbnails."
-    settings, seed = study.settings.external, study.settings.study.seed
-
-    def build(out: Path) -> None:
-        slides, means = _slide_means(features)
-        slides = slides.join(cluster_slides(means, settings, seed))
-        off_centre = (slides[["x", "y"]] - slides.groupby("cluster")[["x", "y"]].transform("median")).pow(2).sum(axis=1)
-        typical = set(slides.loc[off_centre.sort_values().index].groupby("cluster").head(_PICTURES_A_CLUSTER).slide_id)
-        pictured, pictures = typical | set(slides.slide_id[:: len(slides) // _PICTURES_ON_THE_MAP + 1]), {}
-        for file in study.slides(name) if study.settings.cohorts[name].slides else []:
-            if file.slide_id in pictured:
-                mpp = (slide := Slide(file)).mpp * slide.size_px.max() / THUMBNAIL_PX
-                pictures[file.slide_id] = small_jpeg(rgb := slide.overview(mpp), 110)
-                if file.slide_id in typical:
-                    (out / f"{file.slide_id}.jpg").write_bytes(thumbnail(rgb, mpp))
-        slides.assign(picture=[pictures.get(name, b"") for name in slides.slide_id]).to_parquet(out / "slides.parquet")
-        np.save(out / "means.npy", means)
-
-    chosen = [settings.qc_eps, settings.qc_min_slides]
-    return cached(study.cache(name, "qc"), build, features=features.key, settings=chosen, seed=seed)
-
-# %% ../../nbs/lib/study/external_steps.ipynb #1e23afa9
-def _patient_map(cohorts: dict[str, tuple[pd.DataFrame, np.ndarray]], seed: int) -> pd.DataFrame:
-    means = {
-        name: pd.DataFrame(means).groupby(slides.patient_id.to_numpy()).mean()
-        for name, (slides, means) in cohorts.items()
-    }
-    together = pd.concat(means, names=["cohort", "patient_id"])
-    table = together.index.to_frame(index=False)
-    for method in ("t-SNE", "UMAP"):
-        table[[f"{method} 1", f"{method} 2"]] = project(standardised(together.to_numpy()), method, seed)
-    return table
-
-
-class External(NamedTuple):
-    "All that the report of an external test shows."
-
-    folder: Path  # predictions.parquet, map.parquet
-    qc: Path
-    model: Path
-    features: CohortFeatures
-    dropped: tuple[int, ...]
-    generated: bool
-
-
-def external_step(study: Study, name: str, train_cohort: str | None = None) -> External:
-    "The frozen model of `train_cohort` on the cohort `name`."
-    source, others = train_cohort or study.settings.external.train_cohort, set(study.fitting("05_mil")) - {name}
+def model_to_test(study: Study, name: str, train_cohort: str | None = None) -> StageModel:
+    "The model of `train_cohort`, which must be another cohort than `name`."
+    source = train_cohort or study.settings.external.train_cohort
+    others = set(study.fitting("05_mil")) - {name}
     if source not in others:
         raise InputError(
             f"Testing on '{name}' needs the model of another cohort. "
             f"Set train_cohort to one of: {some(sorted(others)) or 'none fit'}."
         )
-    model, features, drop = (
-        model_step(study, source),
-        features_step(study, name),
-        study.settings.cohorts[name].drop_clusters,
-    )
-    refuse_overlap(
-        read_card(model)["trained_on"], pair_slides(features.files, features.cohort).patient_id.unique(), source, name
-    )
-    qc = qc_step(study, name, features)
+    return model_step(study, source)
+
+
+def features_to_test(study: Study, name: str, model: StageModel) -> CohortFeatures:
+    "The cohort's features, with its table read as `model` read its own. None of its patients may be known to `model`."
+    cohort, target = patients_step(study, name, model.target)
+    features = features_step(study, name, (cohort, target))
+    patient_ids = pair_slides(features.files, cohort).patient_id.unique()
+    refuse_overlap(model.trained_on, patient_ids, model.folder.name, name)
+    return features
+
+# %% ../../nbs/lib/study/external_steps.ipynb #57e31c60
+_THUMBNAILS_A_CLUSTER = 4
+_PICTURES_ON_THE_MAP = 1500
+_MAP_PICTURE_PX = 110
+
+
+def _slide_means(features: CohortFeatures) -> tuple[pd.DataFrame, np.ndarray, pd.DataFrame]:
+    "The slides that have patches, their mean features, and the slides that have none or cannot be read."
+    slides = pair_slides(features.files, features.cohort).set_index("slide_id", drop=False)
+    reader = SlideReader(features.files)
+    each_alone = slides.assign(patient_id=slides.slide_id).reset_index(drop=True)
+    means = {slide_id: bag.mean(0) for slide_id, bag in reader.patients(each_alone, "Reading bags")}
+    slides["unused"] = reader.status().set_index("slide_id").reason
+    if not means:
+        raise InputError(f"No slide of {features.cohort.path} has features to test: {slides.unused.iloc[0]}")
+    usable = slides.loc[list(means), ["slide_id", "patient_id"]].reset_index(drop=True)
+    return usable, np.array(list(means.values())), slides[slides.unused != ""].reset_index(drop=True)
+
+
+def _with_pictures(slides: pd.DataFrame, files: list[SlideFile]) -> pd.DataFrame:
+    middles = slides.groupby("cluster")[["x", "y"]].transform("median")
+    off_centre = (slides[["x", "y"]] - middles).pow(2).sum(axis=1)
+    ranks = off_centre.groupby(slides.cluster).rank(method="first")
+    typical = set(slides.slide_id[ranks <= _THUMBNAILS_A_CLUSTER])
+    pictured = typical | set(slides.slide_id[:: len(slides) // _PICTURES_ON_THE_MAP + 1])
+    pictures = dict.fromkeys(slides.slide_id, b"")
+    thumbnails = dict(pictures)
+    for file in (file for file in files if file.slide_id in pictured):
+        slide = Slide(file)
+        mpp = slide.mpp * slide.size_px.max() / THUMBNAIL_PX
+        rgb = slide.overview(mpp)
+        pictures[file.slide_id] = small_jpeg(rgb, _MAP_PICTURE_PX)
+        if file.slide_id in typical:
+            thumbnails[file.slide_id] = thumbnail(rgb, mpp)
+    return slides.assign(typicality_rank=ranks, picture=list(pictures.values()), thumbnail=list(thumbnails.values()))
+
+
+def clusters_step(study: Study, name: str, features: CohortFeatures) -> SlideClusters:
+    "The cohort's slides, in clusters of like ones."
+    settings = study.settings.external
+    seed = study.settings.study.seed
 
     def build(out: Path) -> None:
-        from pleo_stage.stage.model import StageModel, predict
+        slides, means, unread = _slide_means(features)
+        slides = slides.join(cluster_slides(means, settings, seed))
+        files = [] if study.settings.cohorts[name].features else study.slides(name)
+        _with_pictures(slides, files).to_parquet(out / "slides.parquet")
+        unread.to_parquet(out / "unread.parquet")
+        np.save(out / "means.npy", means)
 
-        slides, means = pd.read_parquet(qc / "slides.parquet"), np.load(qc / "means.npy")
-        kept = kept_slides(slides.cluster, drop)
-        files = {slide_id: features.files[slide_id] for slide_id in slides.slide_id[kept]}
-        predict(StageModel.load(model), files, features.cohort).to_parquet(out / "predictions.parquet")
-        cohorts = {source: _slide_means(features_step(study, source)), name: (slides.loc[kept], means[kept])}
-        _patient_map(cohorts, study.settings.study.seed).to_parquet(out / "map.parquet")
+    chosen = [settings.qc_eps, settings.qc_min_slides]
+    folder = cached(study.cache(name, "qc"), build, features=features.key, settings=chosen, seed=seed)
+    unread = pd.read_parquet(folder / "unread.parquet")
+    log_unused(unread.slide_id, unread.unused)
+    return SlideClusters(pd.read_parquet(folder / "slides.parquet"), np.load(folder / "means.npy"), unread)
+
+# %% ../../nbs/lib/study/external_steps.ipynb #56959cd5
+def predictions_step(
+    study: Study, name: str, model: StageModel, features: CohortFeatures, slide_ids: Iterable[str]
+) -> pd.DataFrame:
+    "The frozen `model` on these slides of the cohort: a row for each patient."
+    files = {slide_id: features.files[slide_id] for slide_id in slide_ids}
+
+    def build(out: Path) -> None:
+        from pleo_stage.stage.inputs import Inputs
+        from pleo_stage.stage.model import covariates_for, predict_inputs
+
+        covariates = covariates_for(model, features.cohort, study.settings.cohorts[name].covariate_table)
+        table, _ = predict_inputs(model, Inputs(files), features.cohort, covariates)
+        table.to_parquet(out / "predictions.parquet")
+
+    folder = study.cache(name, f"external-{model.folder.name}")
+    cached(folder, build, model=step_key(model.folder), features=features.key, slides=sorted(files))
+    return pd.read_parquet(folder / "predictions.parquet")
+
+# %% ../../nbs/lib/study/external_steps.ipynb #1e23afa9
+def _patient_means(slides: pd.DataFrame, means: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(means).groupby(slides.patient_id.to_numpy()).mean()
+
+
+def patient_map_step(
+    study: Study, name: str, model: StageModel, clusters: SlideClusters, slide_ids: Iterable[str]
+) -> pd.DataFrame:
+    "The places of the model's patients and of this cohort's, on a t-SNE and a UMAP map."
+    source = model.folder.name
+    is_kept = clusters.slides.slide_id.isin(list(slide_ids)).to_numpy()
+    ours = _patient_means(clusters.slides[is_kept], clusters.means[is_kept])
+    seed = study.settings.study.seed
+
+    def build(out: Path) -> None:
+        slides, means, _ = _slide_means(features_step(study, source))
+        together = pd.concat({source: _patient_means(slides, means), name: ours}, names=["cohort", "patient_id"])
+        places = together.index.to_frame(index=False)
+        for method in ("t-SNE", "UMAP"):
+            places[[f"{method} 1", f"{method} 2"]] = project(standardised(together.to_numpy()), method, seed)
+        places.to_parquet(out / "map.parquet")
 
     folder = cached(
-        study.cache(name, f"external-{source}"), build, model=step_key(model), slides=step_key(qc), drop_clusters=drop
+        study.cache(name, f"map-{source}"), build, model=step_key(model.folder), slides=ours.to_csv(), seed=seed
     )
-    return External(folder, qc, model, features, drop, any(study.settings.cohorts[c].generated for c in (name, source)))
+    return pd.read_parquet(folder / "map.parquet")

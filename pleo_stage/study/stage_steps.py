@@ -5,74 +5,128 @@
 # %% ../../nbs/lib/study/stage_steps.ipynb #abeedf4b
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from filelock import FileLock
 
-from ..clinical.cohorts import Cohort, pair_slides, read_cohort
+from ..clinical.cohorts import Cohort, pair_slides
+from ..clinical.targets import Target, read_for_testing, read_for_training
 from ..core.cache import cached
-from ..files import InputError, digest, stamp
+from ..files import InputError, counted, digest, stamp
+from ..stage.bags import Bags, gather_bags, split_patients
 from ..stage.extract import Extractor, extract_features
 from ..stage.features import find_features
-from .finetune_steps import finetune_step
+from .finetune_steps import candidates_step
 from .folder import Study
 
+if TYPE_CHECKING:
+    from pleo_stage.stage.model import StageModel
+
 # %% auto #0
-__all__ = ['CohortFeatures', 'study_extractor', 'features_step', 'model_step']
+__all__ = ['patients_step', 'CohortFeatures', 'study_extractor', 'features_step', 'bags_step', 'model_step']
+
+# %% ../../nbs/lib/study/stage_steps.ipynb #236bf6c5
+def _inputs(study: Study, name: str) -> dict[str, Any]:
+    "The cohort's feature files, or else its slides, by slide id."
+    given = study.cohort(name, "05_mil")
+    return find_features([given.features]) if given.features else {file.slide_id: file for file in study.slides(name)}
+
+
+def patients_step(study: Study, name: str, target: Target | None = None) -> tuple[Cohort, Target]:
+    "The patients of the cohort's table, and what is predicted for them."
+    given = study.cohort(name, "05_mil")
+    table = given.clinical or Path()
+    if target is None:
+        return read_for_training(table, study.settings.mil, _inputs(study, name), given.columns, given.rules)
+    return read_for_testing(table, target, given.columns, given.rules), target
 
 # %% ../../nbs/lib/study/stage_steps.ipynb #4d7811c6
-class CohortFeatures(NamedTuple):
+@dataclass(repr=False)
+class CohortFeatures:
+    "A cohort's patients and their feature files."
+
     cohort: Cohort
+    target: Target
     files: dict[str, Path]  # by slide id
     left_out: pd.DataFrame  # slide_id, patient_id, unused
     key: str  # changes when any of the above does
+
+    def __repr__(self) -> str:
+        patients = counted(pair_slides(self.files, self.cohort).patient_id.nunique(), "patient")
+        lines = [f"The features of {counted(len(self.files), 'slide')}, from {patients}."]
+        reasons = self.left_out.unused.value_counts()
+        return "\n".join(lines + [f"Left out: {counted(count, 'slide')} ({why})" for why, count in reasons.items()])
 
 
 def study_extractor(study: Study) -> Extractor:
     "The study's extractor: with the chosen encoder of `finetune_on`, if that is set."
     settings = study.settings.features
     if settings.finetune_on:
-        settings = settings.model_copy(
-            update={"encoder": str(next(iter(finetune_step(study, settings.finetune_on).values())))}
-        )
+        encoder = candidates_step(study, settings.finetune_on).chosen.folder
+        settings = settings.model_copy(update={"encoder": str(encoder)})
     return Extractor.of(settings)
 
 
-def features_step(study: Study, name: str) -> CohortFeatures:
-    "The cohort's patients and their feature files."
+def features_step(
+    study: Study,
+    name: str,
+    patients: tuple[Cohort, Target] | None = None,  # by default those of `patients_step`
+) -> CohortFeatures:
+    "The feature files of the cohort's patients."
     given = study.cohort(name, "05_mil")
-    cohort = read_cohort(given.clinical or Path(), given.columns, given.rules, study.settings.mil.target)
-    found: dict[str, Any]
-    found = find_features([given.features]) if given.features else {file.slide_id: file for file in study.slides(name)}
-    paired = pair_slides(found, cohort).set_index("slide_id")
-    wanted: list[Any] = [found[slide_id] for slide_id in paired.index[paired.unused == ""]]
+    cohort, target = patients or patients_step(study, name)
+    inputs = _inputs(study, name)
+    paired = pair_slides(inputs, cohort).set_index("slide_id")
+    wanted = [inputs[slide_id] for slide_id in paired.index[paired.unused == ""]]
     if not wanted:
         raise InputError(
             f"No slide of '{name}' has a label in {given.clinical}. Give that table a slide_id column of file names."
         )
     if not given.features:
-        extractor, out = study_extractor(study), study.cache(name, "features")
-        with FileLock(out.with_name(".features.lock")):
-            status = extract_features(wanted, out, extractor, study.settings.study).set_index("slide_id")
-        paired.loc[status.index, "unused"] = status.reason
-        found = {slide_id: out / f"{slide_id}.h5" for slide_id in status.index}
-    files = {slide_id: found[slide_id] for slide_id in paired.index[paired.unused == ""]}
-    key = digest(stamp(files.values()), cohort.patients.to_csv(), paired.to_csv())
-    return CohortFeatures(cohort, files, paired[paired.unused != ""].reset_index(), key)
+        out = study.cache(name, "features")
+        status = extract_features(wanted, out, study_extractor(study), study.settings.study, replace=True)
+        paired.loc[status.slide_id, "unused"] = status.reason.where(status.status != "ok", "").to_numpy()
+        inputs = {slide_id: out / f"{slide_id}.h5" for slide_id in status.slide_id}
+    files = {slide_id: inputs[slide_id] for slide_id in paired.index[paired.unused == ""]}
+    sources = [*files.values(), *([given.covariate_table] if given.covariate_table else [])]
+    key = digest(stamp(sources), cohort.patients.to_csv(), paired.to_csv(), target.model_dump())
+    return CohortFeatures(cohort, target, files, paired[paired.unused != ""].reset_index(), key)
 
 # %% ../../nbs/lib/study/stage_steps.ipynb #808137b8
-def model_step(study: Study, name: str) -> Path:
-    "`models/<name>`: the model trained and validated on this cohort."
-    features, settings, given = features_step(study, name), study.settings, study.settings.cohorts[name]
+def bags_step(study: Study, name: str, features: CohortFeatures | None = None) -> Bags:
+    "The bags of the patients who have both an outcome and features."
+    features = features or features_step(study, name)
+    second_table = study.settings.cohorts[name].covariate_table
+    return gather_bags(
+        features.files, features.cohort, features.target, study.settings.mil, second_table, features.left_out
+    )
+
+
+def model_step(study: Study, name: str, bags: Bags | None = None, split: pd.DataFrame | None = None) -> StageModel:
+    "The model trained and validated on this cohort; by default on its `bags_step` and their `split_patients`."
+    from pleo_stage.stage.model import load_model
+
+    settings = study.settings
+    used = bags or bags_step(study, name)
+    if split is None:
+        split = split_patients(used, settings.mil, settings.study.seed, settings.cohorts[name].group)
 
     def build(out: Path) -> None:
+        from pleo_stage.stage.model import save_model
         from pleo_stage.stage.training import train_model
 
-        train_model(features.files, features.cohort, out, settings.mil, settings.study, given.group, features.left_out)
+        save_model(train_model(used, split, settings.mil, settings.study, out), out)
 
-    chosen = [settings.mil.model_dump(), given.group, settings.study.recipe]
-    return cached(
-        study.folder / "models" / name, build, features=features.key, settings=chosen, seed=settings.study.seed
+    tables = [used.table, used.cohort.patients, used.unused, used.covariates]
+    folder = cached(
+        study.folder / "models" / name,
+        build,
+        features=stamp(path for files in used.files.values() for path in files.values()),
+        patients=[used.target.model_dump(), *(table.to_csv() for table in tables if table is not None)],
+        split=split.to_csv(),
+        settings=[settings.mil.model_dump(), settings.study.recipe],
+        seed=settings.study.seed,
     )
+    return load_model(folder)
