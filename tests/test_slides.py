@@ -210,15 +210,15 @@ def test_a_sparse_tiff_counts_from_its_own_corner(tmp_path):
 def test_every_file_that_could_be_a_slide_is_listed_once(tmp_path):
     write_tiff(tmp_path / "a.tiff", PINK, mpp=4.0)
     files = ["a.isyntax", "b.vsi", "c.svs.gz", "d.ome.zarr/0/0.0", "e/Slidedat.ini", "f.mrxs", "f/Slidedat.ini"]
-    for name in [*files, "g.jpg", "g(1,0).jpg", "g_map.jpg", "notes.txt", "a.labels.tif", "a.h5"]:
+    for name in [*files, "g.jpg", "g(1,0).jpg", "g_map.jpg", "notes.txt", "a.labels.tif", "a.h5", "h.svs.partial"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("content")
     (tmp_path / "g.vms").write_text("ImageFile=g.jpg\r\nImageFile(1,0)=g(1,0).jpg\r\nMapFile=g_map.jpg\r\n")
     found = {file.slide_id: file for file in find_slides([tmp_path, tmp_path / "a.h5"])}
-    assert list(found) == ["a", "a.h5", "a.isyntax", "b", "c.svs", "d.ome", "e", "f", "g"]
+    assert list(found) == ["a", "a.h5", "a.isyntax", "b", "c.svs", "d.ome", "e", "f", "g", "h.svs"]
     assert len(found["g"].parts()) == 4
     causes = {"a.h5": "results", "a.isyntax": "not supported", "b": "not supported", "c.svs": "Unpack", "e": "mrxs"}
-    for name, cause in (causes | {"d.ome": "not supported"}).items():
+    for name, cause in (causes | {"d.ome": "not supported", "h.svs": "unfinished"}).items():
         with pytest.raises(InputError, match=cause):
             Slide(found[name])
 

@@ -43,6 +43,7 @@ _UNSUPPORTED_SUFFIXES = (
     *(".ndpis", ".afi", ".nd2", ".lif", ".oir", ".oib", ".ims", ".zvi", ".zarr", ".heic", ".jxl", ".jxr", ".sws"),
 )
 _PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip", ".7z", ".tar")
+_LEFT_OVER_SUFFIXES = (".bak", ".old", ".orig", ".tmp", ".part", ".partial", ".crdownload", ".filepart")
 RESULT_SUFFIXES = (".labels.tif", ".h5", ".hdf5", ".pt", ".npy", ".stale")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -72,6 +73,8 @@ def why_unsupported(path: Path) -> str:
         return f"is in a format that is not supported ({path.suffix.lower()}). {CONVERT}"
     if name.endswith(_PACKED_SUFFIXES) and Path(name).stem.endswith(SLIDE_SUFFIXES):
         return "is a compressed slide. Unpack it first."
+    if name.endswith(_LEFT_OVER_SUFFIXES) and Path(name).stem.endswith(SLIDE_SUFFIXES):
+        return "looks like a backup or an unfinished download. If it is a whole slide, take off its last ending."
     if name == "slidedat.ini":
         return "belongs to a MIRAX slide whose .mrxs file is missing. Put that file beside this folder."
     return "holds results, not a slide. Leave it out." if name.endswith(RESULT_SUFFIXES) else ""
@@ -96,6 +99,8 @@ def slide_parts(path: Path) -> list[Path]:
     if suffix in (".vms", ".vmu") and _head(path) and path.stat().st_size < _MAX_INDEX_BYTES:
         listed = {line.partition(b"=")[2].strip() for line in path.read_bytes().splitlines()}
         return [path, *sorted(file for file in path.parent.iterdir() if bytes(Path(file.name)) in listed)]
+    if suffix == ".zarr" and path.is_dir():
+        return [part for part in sorted(path.iterdir()) if part.is_file()]  # it is never read, so its index will do
     if is_dicom(path):
         return sorted({path, *filter(is_dicom, path.parent.iterdir())})
     return [path]
@@ -209,10 +214,10 @@ _BROKEN = (OSError, ValueError, SyntaxError, LookupError, TypeError, RuntimeErro
 
 
 def _open(path: Path) -> Pyramid:
+    if not path.stat().st_size:
+        raise OSError("the file is empty")
     with path.open("rb") as file:
         head = file.read(4)
-    if not head:
-        raise OSError("the file is empty")
     vendor = openslide.OpenSlide.detect_format(path)
     is_tiff = head.startswith(_TIFF_STARTS)
     if is_tiff and vendor in (None, "generic-tiff") and (pyramid := open_tiff(path)):

@@ -20,7 +20,6 @@ from PIL import Image, ImageCms
 
 from ..files import InputError, PathLike, as_path, as_paths, by_id, find_files, some, stamp
 from ..settings import suggest
-from .formats import PLAIN_SUFFIXES as PLAIN_SUFFIXES
 from pleo_stage.slides.formats import (
     RESULT_SUFFIXES,
     SLIDE_SUFFIXES,
