@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['app', 'Slides', 'Out', 'Recipe', 'Device', 'Seed', 'Workers', 'Scheduler', 'SettingsFile', 'Mpp', 'SlideMpp',
-           'MovedEncoder', 'Replace', 'Rules', 'Marks', 'Columns', 'Labels', 'Segmenter', 'Classifier', 'Grades',
-           'demo', 'init', 'run', 'features', 'cohort', 'evaluate', 'train', 'predict', 'nuclei', 'grade', 'review',
-           'case', 'public', 'main']
+           'MovedEncoder', 'Replace', 'Rules', 'Marks', 'Columns', 'CovariateTable', 'Labels', 'Segmenter',
+           'Classifier', 'Grades', 'demo', 'init', 'run', 'features', 'cohort', 'evaluate', 'compare', 'train',
+           'predict', 'nuclei', 'grade', 'review', 'case', 'public', 'main']
 
 # %% ../nbs/lib/cli.ipynb #8ef8f470
 import sys
@@ -124,6 +124,7 @@ def features(
     encoder: Annotated[str | None, Option(help="A name, a path, or NAME=PATH. By default phikon-v2.")] = None,
     mpp: Mpp = None,
     slide_mpp: SlideMpp = None,
+    replace: Replace = False,
     recipe: Recipe = None,
     device: Device = None,
     workers: Workers = None,
@@ -134,7 +135,8 @@ def features(
     from pleo_stage import commands
 
     chosen = _settings(locals(), features={"encoder": encoder})
-    _finish(commands.features(slides, out, chosen, mpp, _pairs(slide_mpp, float)), out / "slides.csv")
+    status = commands.features(slides, out, chosen, mpp, _pairs(slide_mpp, float), replace=replace)
+    _finish(status, out / "slides.csv")
 
 
 def _finish(status: Any, result: Path) -> None:
@@ -159,9 +161,13 @@ def cohort(
 
 @app.command()
 def evaluate(
-    predictions: Annotated[Path, Argument(help="A table with patient_id, stage, p_I, p_II and p_III.")],
+    predictions: Annotated[
+        Path, Argument(help="A table that predict wrote, or one with patient_id, the truth and p_<class>.")
+    ],
     out: Out,
-    thresholds: Annotated[str | None, Option(metavar="I,II,III", help="Call stages with these thresholds.")] = None,
+    thresholds: Annotated[
+        str | None, Option(metavar="I,II,III", help="Make the calls with these: one a class, or one for two classes.")
+    ] = None,
     seed: Seed = None,
     settings: SettingsFile = None,
 ) -> None:
@@ -172,9 +178,32 @@ def evaluate(
         cuts = None if thresholds is None else tuple(map(float, thresholds.split(",")))
     except ValueError:
         cuts = ()  # refused below, with the form that they should have
-    print(commands.evaluate(predictions, out, _settings(locals()), cuts).head(6).to_string(index=False))
+    _print_metrics(commands.evaluate(predictions, out, _settings(locals()), cuts), out)
+
+
+_METRICS_PRINTED = 8
+
+
+def _print_metrics(metrics: Any, out: Path) -> None:
+    print(metrics.head(_METRICS_PRINTED).round(3).to_string(index=False))
+    print(f"See {out / 'report.html'}.")
+
+
+@app.command()
+def compare(
+    first: Annotated[Path, Argument(metavar="A.csv", help="One model's predictions.")],
+    second: Annotated[Path, Argument(metavar="B.csv", help="Another's, for the same patients.")],
+    out: Out,
+    seed: Seed = None,
+    settings: SettingsFile = None,
+) -> None:
+    "Compare two sets of predictions, B less A, on the patients in both."
+    from pleo_stage import commands
+
+    _print_metrics(commands.compare(first, second, out, _settings(locals())), out)
 
 # %% ../nbs/lib/cli.ipynb #065e41d2
+CovariateTable = Annotated[Path | None, Option(help="A second table with covariates, such as grade's patients.csv.")]
 Labels = Option(help="A table with slide_id, patient_id and stage, or a clinical table.")
 
 
@@ -196,7 +225,9 @@ def train(
     force_covariates: Annotated[
         bool | None, Option("--force-covariates", help="Allow a covariate that defines the target.")
     ] = None,
+    covariate_table: CovariateTable = None,
     column: Columns = None,
+    rules: Rules = "auto",
     recipe: Recipe = None,
     device: Device = None,
     seed: Seed = None,
@@ -216,8 +247,8 @@ def train(
         "force_covariates": force_covariates,
     }
     chosen = _settings(locals(), mil=mil)
-    print(commands.train(features, labels, out, chosen, group, _pairs(column)).head(6).to_string(index=False))
-    print(f"See {out / 'report.html'}.")
+    metrics = commands.train(features, labels, out, chosen, group, _pairs(column), rules, covariate_table)
+    _print_metrics(metrics, out)
 
 
 @app.command()
@@ -228,7 +259,9 @@ def predict(
     labels: Annotated[Path | None, Labels] = None,
     encoder: MovedEncoder = None,
     mpp: Mpp = None,
+    covariate_table: CovariateTable = None,
     column: Columns = None,
+    rules: Rules = "auto",
     device: Device = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -237,12 +270,14 @@ def predict(
     "Write predictions.csv, a row for each patient."
     from pleo_stage import commands
 
-    table, all_read = commands.predict(model, inputs, out, _settings(locals()), labels, mpp, encoder, _pairs(column))
+    table, complete = commands.predict(
+        model, inputs, out, _settings(locals()), labels, mpp, encoder, _pairs(column), rules, covariate_table
+    )
     print(
         f"{counted(len(table), 'patient')}, {table.seen_in_training.sum()} seen in training. "
         f"See {out / 'predictions.csv'}."
     )
-    raise typer.Exit(not all_read)
+    raise typer.Exit(not complete)
 
 # %% ../nbs/lib/cli.ipynb #3988c305
 Segmenter = Annotated[str | None, Option(help="compact, cellpose-sam, or the path of their weights.")]
