@@ -14,7 +14,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "open_slide": "slides.opening",
     "find_nuclei": "nuclei.finding",
-    "read_nuclei": "nuclei.store",
+    "read_nuclei": "nuclei.labelled",
     "train_segmenter": "nuclei.compact_training",
     "read_cohort": "clinical.cohorts",
     "read_features": "stage.features",

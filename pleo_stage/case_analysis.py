@@ -15,10 +15,10 @@ import shapely
 from .case import attended_patches, zoom_patches
 from .core.palette import ATTENTION_COLOURS, attention_band
 from .files import write_json
-from .nuclei.labelling import label_slides
+from .nuclei.exports import write_annotations
+from .nuclei.given import Given
+from .nuclei.labelling import Job, label_slides
 from .nuclei.mark_matching import match_slides
-from .nuclei.nuclei_files import write_geojson
-from .nuclei.pleomorphism import load_scale, score_nuclei
 from .nuclei.segmentation import Segmentation, segment_slides
 from .settings import Settings
 from .slides.reading import Slide, SlideFile
@@ -35,7 +35,7 @@ def write_patches(patches: pd.DataFrame, side_um: float, file: SlideFile, path: 
     corners_px = patches[["x", "y"]].to_numpy()
     boxes = pd.Series(shapely.box(*corners_px.T, *(corners_px + side_um / patches.mpp.iloc[0]).T), patches.index)
     table = patches[["attention"]].assign(name="", label=attention_band(patches.attention))
-    write_geojson([boxes], table, path, Slide(file), ATTENTION_COLOURS, "annotation")
+    write_annotations(table.assign(geometry=boxes), path, Slide(file), ATTENTION_COLOURS)
 
 
 def zoom_in(
@@ -72,13 +72,15 @@ def analyse_case(
         found = zoom_in(chosen, side_um, slides, out / ".work", settings)
         (out / "nuclei").mkdir(exist_ok=True)
         result, pleomorphism = (
-            label_slides(found, match_slides(found, settings), out / "nuclei", settings),
+            label_slides(
+                Job(out / "nuclei", settings), Given(list(found.files.values())), found, match_slides(found, settings)
+            ),
             {"reason": found.status.reason.iloc[0]},
         )
         if found.ok:
             nuclei = pd.concat(map(result.table, found.ok))
             pleomorphism, counts = (
-                score_nuclei(nuclei, load_scale(settings.pleomorphism.scale), settings.pleomorphism),
+                result.pleomorphism(*found.ok).row,
                 nuclei.label.value_counts(),
             )
     case = {"format_version": CASE_VERSION} | row[

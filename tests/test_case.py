@@ -10,7 +10,7 @@ from helpers import cli, write_tiff
 
 from pleo_stage import commands
 from pleo_stage.case_command import case
-from pleo_stage.nuclei.nuclei_files import read_nuclei
+from pleo_stage.nuclei.labelled import read_nuclei
 from pleo_stage.study.case_steps import added_value_step
 from pleo_stage.study.demo_tissue import Plan, make_scene, paint
 from pleo_stage.study.folder import Study

@@ -14,7 +14,7 @@ from helpers import write_bounded, write_qupath, write_tiff
 from pleo_stage.files import InputError
 from pleo_stage.nuclei.label_maps import blobs_of, outlines
 from pleo_stage.nuclei.match import rule_accuracy
-from pleo_stage.nuclei.nuclei_files import write_geojson
+from pleo_stage.nuclei.exports import write_annotations
 from pleo_stage.nuclei.training_sets import read_masks
 from pleo_stage.slides.annotations import ellipse, pair_marks, read_annotations, read_marks
 from pleo_stage.slides.reading import Slide, SlideFile
@@ -106,7 +106,7 @@ def test_qupath_counts_from_the_bounds(tmp_path):
     slide = Slide(write_bounded(tmp_path / "s.scn", BLANK, 0.25, (1000, 2000)))
     marks = read_marks(write_qupath(tmp_path / "s.geojson", [("a", shapely.Point(10, 10))]), slide)
     assert marks.geometry[0] == shapely.Point(1010, 2010)
-    write_geojson([marks.geometry], marks.assign(name="1", size=1), tmp_path / "out.geojson", slide, {"a": "#000000"})
+    write_annotations(marks.assign(name="1", size=1), tmp_path / "out.geojson", slide, {"a": "#000000"})
     assert json.loads((tmp_path / "out.geojson").read_text())["features"][0]["geometry"]["coordinates"] == [10, 10]
 
 

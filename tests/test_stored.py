@@ -10,7 +10,7 @@ from pleo_stage import commands
 from pleo_stage.nets.encoder_lookup import find_encoder
 from pleo_stage.nets.encoders import Encoder
 from pleo_stage.nuclei.classifiers import load_classifier
-from pleo_stage.nuclei.nuclei_files import read_nuclei
+from pleo_stage.nuclei.labelled import read_nuclei
 from pleo_stage.nuclei.pleomorphism import load_scale
 from pleo_stage.settings import load_settings
 from pleo_stage.stage.features import read_bag
@@ -36,7 +36,7 @@ def test_an_encoder():
 
 
 def test_nuclei_a_classifier_and_a_scale():
-    table = read_nuclei(STORED / "a.nuclei.parquet")
+    table = read_nuclei(STORED / "a.nuclei.parquet").table
     assert (
         load_classifier(STORED / "classifier")(np.load(STORED / "descriptions.npy")).label.tolist()
         == table.label.tolist()

@@ -139,8 +139,8 @@ _GEOPARQUET = {
 
 
 def write_nuclei(table: pd.DataFrame, nuclei: Nuclei, path: Path, about: Mapping[str, Any]) -> None:
-    "Write `table`, which has a row for each of `nuclei`, with their outlines. `about` is kept in the file as JSON."
-    table = table.assign(nucleus_id=(table.index + 1).astype(str))
+    "Write `table`, whose index is rows of `nuclei` in order, with their outlines. `about` is kept in the file as JSON."
+    table = table.assign(nucleus_id=(np.arange(len(table)) + 1).astype(str))
     further = pa.Schema.from_pandas(table.drop(columns=TABLE_SCHEMA.names), preserve_index=False)
     rows = pa.Table.from_pandas(table, pa.schema([*TABLE_SCHEMA, *further]), preserve_index=False)
     metadata = {
@@ -152,5 +152,6 @@ def write_nuclei(table: pd.DataFrame, nuclei: Nuclei, path: Path, about: Mapping
     schema = pa.schema([*rows.schema, ("geometry", pa.binary())], metadata)
     texts = [field.name for field in schema if field.name != "nucleus_id" and pa.types.is_string(field.type)]
     with atomic(path) as scratch, pq.ParquetWriter(scratch, schema, compression="zstd", use_dictionary=texts) as writer:
-        for here, outlines in nuclei.stored("geometry"):
-            writer.write_table(rows.slice(here[0], len(here)).append_column("geometry", outlines))
+        for here, outlines in nuclei.stored("geometry", table.index.to_numpy()):
+            part = rows.slice(table.index.get_loc(here[0]), len(here))
+            writer.write_table(part.append_column("geometry", outlines))

@@ -15,7 +15,7 @@ from pleo_stage.nuclei.classifiers import (
 from ..nuclei.pleomorphism import NOTTINGHAM, score_nuclei
 from ..nuclei.training_sets import Tables
 from .dotted import Dotted, fit_cell_types, patient_folds
-from ..reports.pleomorphism import agreement_tables
+from ..reports.pleomorphism import agreement_table
 from ..settings import PleomorphismSettings
 
 # %% auto #0
@@ -36,7 +36,7 @@ def pleomorphism_results(data: Path, dotted: Dotted) -> Tables:
     ).T
     grades = pd.read_csv(data / "brca_m2c/index.csv").groupby("patient").patient_pleomorphism.first().dropna()
     cases = scores.assign(grade=grades, site=scores.index.str[5:7]).dropna(subset=["score", "grade"])
-    tables = pd.concat(agreement_tables(cases), names=["score", None]).reset_index(level=0)
+    tables = pd.concat(agreement_table(cases), names=["score", None]).reset_index(level=0)
     return {
         "agreement": tables,
         "patients": pd.DataFrame([{"with a grade": len(grades), "also with a score": len(cases)}]),

@@ -13,16 +13,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.collections import PolyCollection
 
-from ..core.palette import ATTENTION_COLOURS, PALETTE, attention_band, colours_for
+from ..core.palette import ATTENTION_COLOURS, PALETTE, attention_band
 from ..core.plots import panels, show_tissue, squares, styled
 from ..files import read_json
-from ..nuclei.nuclei_files import read_nuclei
-from ..nuclei.segmenters import NUCLEI_MPP, find_segmenter
-from ..nuclei.store import Nuclei
+from ..nuclei.segmenters import find_segmenter
 from .nuclei import describe_segmenter
-from .overlays import Field, class_legend
+from .overlays import class_legend
 from .page import Report, interval
-from .pleomorphism import nucleus_gallery, score_table
+from .pleomorphism import score_table
 from .stage import describe_model
 from .viewers import OVERLAY_HELP, overlay_viewer
 from ..settings import CaseSettings, Settings
@@ -110,25 +108,6 @@ def _show_attention(report: Report, found: Case, case: dict[str, Any], card: dic
 # %% ../../nbs/lib/reports/case.ipynb #f125375b
 def _show_nuclei(report: Report, found: Case, case: dict[str, Any]) -> None:
     report.text("The nuclei there", "heading")
-    zoomed = (
-        pd.DataFrame(case["patches"])
-        .query("zoomed")
-        .sort_values("attention", ascending=False)
-        .drop_duplicates("slide_id")
-    )
-    for number, patch in enumerate(zoomed.itertuples(), start=1):
-        path = found.folder / "nuclei" / f"{patch.slide_id}.nuclei.parquet"
-        if path.exists() and len(table := read_nuclei(path)):
-            nuclei = Nuclei(found.folder / ".work/nuclei" / patch.slide_id, found.slides[patch.slide_id])
-            field = Field(nuclei, side_um=500, side_px=1400)
-            plot = field.viewer(field.outlines, table.label[field.outlines.index], colours_for(case["nuclei"]))
-            report.viewer(plot, f"The most crowded field in the patches of slide {patch.slide_id}. {OVERLAY_HELP}")
-            if (table.label == "tumour").any():
-                figure, (ax,) = panels(size=(7, 2.9))
-                show_tissue(ax, nucleus_gallery(nuclei, table.area_um2[table.label == "tumour"]), NUCLEI_MPP)
-                report.figure(
-                    figure, f"nuclei_{number}", f"Tumour nuclei of slide {patch.slide_id}, from small to large."
-                )
     report.table(
         pd.DataFrame([case["nuclei"]]), "nuclei", "Nuclei by class. The classifier takes normal epithelium for tumour."
     )

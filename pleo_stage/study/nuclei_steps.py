@@ -5,26 +5,34 @@
 # %% ../../nbs/lib/study/nuclei_steps.ipynb #b32f9bf0
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from ..core.cache import cached, step_key
-from ..core.projection import project
-from ..files import InputError, content_digest, read_json, shipped
-from ..nets.encoder_lookup import find_encoder
-from ..nuclei.inputs import crops
-from ..nuclei.labelling import Labelling, label_slides
+from ..clinical.cohorts import read_cohort
+from ..core.cache import cached, retry_next_time
+from ..files import InputError, read_json, write_json
+from ..nuclei.given import Given, gather
+from ..nuclei.labeller import weights_digest
+from ..nuclei.labelling import Job, Labelling, label_slides
 from ..nuclei.mark_matching import MARK_COLUMNS, match_slides
-from ..nuclei.pleomorphism import load_scale
+from ..nuclei.sampling import sampling_digest
 from ..nuclei.segmentation import Segmentation, segment_slides
-from ..slides.annotations import pair_marks
-from ..slides.thumbnails import small_jpeg
 from .folder import Study
 
 # %% auto #0
-__all__ = ['segmentation_step', 'matching_step', 'labelling_step', 'embedding_step']
+__all__ = ['given_step', 'segmentation_step', 'matching_step', 'labelling_step']
+
+# %% ../../nbs/lib/study/nuclei_steps.ipynb #a1fe3a60
+def given_step(study: Study, cohort: str) -> Given:
+    "The cohort's slides, with their marks and their patients."
+    stated = study.cohort(cohort, "01_stitch")
+    given = gather(study.slides(cohort), stated.marks, stated.grades, stated.columns)
+    if stated.clinical and not stated.grades:
+        clinical = read_cohort(stated.clinical, stated.columns, rules="none", target=None)
+        given.cohort = replace(clinical, patients=clinical.patients.drop(columns="grade", errors="ignore"))
+    return given
 
 # %% ../../nbs/lib/study/nuclei_steps.ipynb #c20a7509
 def _needs_nuclei(found: Segmentation, cohort: str) -> None:
@@ -32,106 +40,46 @@ def _needs_nuclei(found: Segmentation, cohort: str) -> None:
         raise InputError(f"No slide of '{cohort}' gave any nuclei. The first: {found.status.reason.iloc[0]}")
 
 
-def segmentation_step(study: Study, cohort: str) -> Segmentation:
+def segmentation_step(study: Study, cohort: str, given: Given | None = None) -> Segmentation:
     "The nuclei of each slide: in its regions, if its marks have any."
-    given, files = study.cohort(cohort, "01_stitch"), study.slides(cohort)
-    marks = pair_marks(given.marks, files) if given.marks else {}
-    found = segment_slides(
-        files, marks, study.cache(cohort, "segmentation"), study.settings.nuclei, study.settings.study
-    )
+    given = given or given_step(study, cohort)
+    work = study.cache(cohort, "segmentation")
+    found = segment_slides(given.files, given.marks, work, study.settings.nuclei, study.settings.study)
     _needs_nuclei(found, cohort)
     return found
 
 
-def matching_step(study: Study, cohort: str) -> tuple[Segmentation, pd.DataFrame]:
+def matching_step(study: Study, cohort: str, given: Given | None = None) -> tuple[Segmentation, pd.DataFrame]:
     "The nuclei, and the marks matched to them."
-    found = segmentation_step(study, cohort)
+    found = segmentation_step(study, cohort, given)
     marks = match_slides(found, study.settings)
     _needs_nuclei(found, cohort)
     return found, marks
 
-
+# %% ../../nbs/lib/study/nuclei_steps.ipynb #477c123d
 def labelling_step(study: Study, cohort: str) -> Labelling:
-    "`reports/<cohort>/nuclei`: what the `nuclei` command would write."
-    (found, marks), settings = matching_step(study, cohort), study.settings
+    "The labelled nuclei and their scores. `reports/<cohort>/nuclei` gets what the `nuclei` command would write."
+    settings = study.settings
+    given = given_step(study, cohort)
+    found, marks = matching_step(study, cohort, given)
 
     def build(out: Path) -> None:
-        label_slides(found, marks, out, settings)
+        record = label_slides(Job(out, settings), given, found, marks).record
+        write_json(out / ".run.json", record)
+        if record["failed"]:
+            retry_next_time(out)
 
-    spread = settings.spread.model_dump() | {"backbones": settings.spread.backbones[0]}
     out = cached(
         study.folder / "reports" / cohort / "nuclei",
         build,
-        nuclei=found.status.to_csv(),
-        marks=marks[MARK_COLUMNS].to_csv(),
-        settings=[spread, settings.pleomorphism, load_scale(settings.pleomorphism.scale)],
-        seed=settings.study.seed,
-        weights=[
-            content_digest(shipped("assets/cell_types/weights.safetensors")),
-            _backbone_digest(settings.spread.backbones[0]),
-        ],
+        nuclei=given.accounted_for(found.status.reset_index()).to_csv(),
+        marks=[marks[MARK_COLUMNS].to_csv(), [shape.wkb_hex for shape in marks.geometry]],
+        patients=given.patients(found.files).to_csv(),
+        settings=[settings.nuclei, settings.classes, settings.attributes, settings.study.seed],
+        spreading=settings.spread.model_dump() | {"backbones": settings.spread.backbones[0]},
+        scoring=sampling_digest(settings),
+        weights=weights_digest(settings),
     )
-    run = read_json(out / ".run.json")
-    found.fail(pd.DataFrame(run["failed"], columns=["slide_id", "status", "reason"]))
-    return Labelling(out, found, marks, run["classes"])
-
-
-def _backbone_digest(backbone: str) -> str:
-    return backbone if backbone in ("descriptors", "compact") else find_encoder(backbone).digest
-
-# %% ../../nbs/lib/study/nuclei_steps.ipynb #477c123d
-_MAPPED_NUCLEI = 2000
-
-
-def embedding_step(study: Study, cohort: str) -> Path:
-    "`scores.parquet` with a row for each backbone, and `map.parquet` with its UMAP."
-    result, settings = labelling_step(study, cohort), study.settings
-    if result.run["classifier"] != "trained":
-        raise InputError(
-            f"The marks of '{cohort}' that found a nucleus are of fewer than two classes. "
-            "Give each mark a class, and use two or more."
-        )
-
-    def build(out: Path) -> None:
-        from pleo_stage.nuclei.classifiers import cohort_inputs, load_classifier, train_classifier
-        from pleo_stage.nuclei.siamese import cluster_scores
-
-        everyone = pd.concat(
-            {name: result.table(name).query("label_source != 'mark'")[["x", "y"]] for name in result.found.ok},
-            names=["slide_id", "row"],
-        )
-        sample = (
-            everyone.sample(min(len(everyone), _MAPPED_NUCLEI), random_state=settings.study.seed)
-            .sort_index()
-            .reset_index()
-        )
-        trained, scores, maps = (
-            [(load_classifier(result.out / "classifier"), pd.DataFrame(result.run["held_out"]))],
-            [],
-            [],
-        )
-        pictures = [
-            small_jpeg(crop, 64)
-            for name, rows in sample.groupby("slide_id").row
-            for crop in crops(result.found.nuclei(name), rows.to_numpy(), 80)
-        ]
-        trained += [
-            train_classifier(result.found, result.marks, b, settings.spread, settings.study)
-            for b in settings.spread.backbones[1:]
-        ]
-        for classifier, calls in trained:
-            inputs = cohort_inputs(result.found, sample, classifier.crop_px)
-            embeddings, labels, name = (
-                classifier.embedder.embed(inputs),
-                classifier(inputs).label.to_numpy(),
-                Path(classifier.backbone).name,
-            )
-            held_out = (calls.called == calls.truth).mean() if len(calls) else np.nan
-            scores.append({"backbone": name, "held-out accuracy": held_out} | cluster_scores(embeddings, labels))
-            u, v = project(embeddings, "UMAP", settings.study.seed).T
-            maps.append(sample.assign(backbone=name, label=labels, u=u, v=v, picture=pictures))
-        pd.DataFrame(scores).to_parquet(out / "scores.parquet")
-        pd.concat(maps).to_parquet(out / "map.parquet")
-
-    backbones = list(map(_backbone_digest, settings.spread.backbones))
-    return cached(study.cache(cohort, "embeddings"), build, labels=step_key(result.out), backbones=backbones)
+    record = read_json(out / ".run.json")
+    found.fail(pd.DataFrame(record["failed"], columns=["slide_id", "status", "reason"]))
+    return Labelling(Job(out, settings), given, found, marks, record)
