@@ -37,20 +37,8 @@ __all__ = ['log', 'find_nuclei']
 
 # %% ../../nbs/lib/nuclei/finding.ipynb #8deeda23
 def _window(slide: Slide, region: Sequence[float]) -> shapely.Polygon:
-    "The part of `region` that lies on the slide."
-    try:
-        x, y, width, height = map(float, region)
-    except (TypeError, ValueError):
-        raise InputError(f"region must be (x, y, width, height) in level-0 pixels, and not {region!r}.") from None
-    scanned = shapely.box(*slide.origin_px, *slide.origin_px + slide.size_px)
-    is_a_box = np.isfinite([x, y, width, height]).all() and min(width, height) > 0
-    if not is_a_box or not (window := shapely.box(x, y, x + width, y + height) & scanned).area:
-        left, top, right, bottom = scanned.bounds
-        raise InputError(
-            f"The region {tuple(region)} holds nothing of {slide.file.path.name}, which reaches from x = {left:.0f} to "
-            f"{right:.0f} and from y = {top:.0f} to {bottom:.0f}. Give (x, y, width, height) in level-0 pixels."
-        )
-    return window
+    x, y, width, height = checked_region(slide, region)
+    return shapely.box(x, y, x + width, y + height)
 
 
 def _area(slide: Slide, window: shapely.Polygon | None, regions: Regions, settings: Settings) -> ScoredArea:

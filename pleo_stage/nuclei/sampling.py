@@ -30,7 +30,7 @@ from ..slides.annotations import read_annotations
 from ..slides.batch import Row, for_each_slide
 from ..slides.reading import Slide, SlideFile
 from ..slides.regions import Regions
-from ..slides.tiling import OVERVIEW_MPP, Kind, sort_pixels
+from ..slides.tiling import Kind, sort_pixels
 from ..slides.tumour import tumour_digest
 
 # %% auto #0
@@ -154,7 +154,7 @@ def sample_slide(slide: Slide, regions: Regions, marked: shapely.Geometry, folde
     list(sample.take(fields_over(around_marks, slide.mpp)))
     count = sample.finish()
     counts = {"n_patches": len(sample.tables), "n_nuclei": count, "mpp": slide.mpp, "area": area.as_json()}
-    if not count and not (sort_pixels(slide.overview(OVERVIEW_MPP))[0] == Kind.tissue).any():
+    if not count and not (sort_pixels(slide.overview())[0] == Kind.tissue).any():
         return counts | {"status": "empty", "reason": "no H&E-stained tissue found"}
     if not count and sample.tables:
         return counts | {"status": "empty", "reason": "the segmenter found no nuclei"}
