@@ -387,9 +387,9 @@ def case(
     settings: SettingsFile = None,
 ) -> None:
     "Stage one patient, and measure the nuclei where the model looked: report.html and case.json."
-    from pleo_stage import case_command
+    from pleo_stage import nuclei_command
 
-    result = case_command.case(model, slides, out, _settings(locals(), case={"zoom_mm2": zoom_mm2}), mpp, encoder)
+    result = nuclei_command.case(model, slides, out, _settings(locals(), case={"zoom_mm2": zoom_mm2}), mpp, encoder)
     print(f"See {out / 'report.html'}.")
     raise typer.Exit(any(slide["status"] == "failed" for slide in result["slides"]))
 

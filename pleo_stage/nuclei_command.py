@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .files import PathLike, as_path, as_paths
 from .settings import Settings
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pleo_stage.nuclei.labelling import Labelling
 
 # %% auto #0
-__all__ = ['nuclei', 'grade']
+__all__ = ['nuclei', 'grade', 'case']
 
 # %% ../nbs/lib/nuclei_command.ipynb #bbd8d7b5
 def nuclei(
@@ -75,3 +75,34 @@ def grade(
         outputs.mark_stale(result.failed)
         write_grade_report(result)
     return result
+
+# %% ../nbs/lib/nuclei_command.ipynb #fdce350e
+def case(
+    model: PathLike,
+    slides: PathLike | Iterable[PathLike],
+    out: PathLike,
+    settings: Settings | None = None,
+    mpp: float | None = None,
+    encoder: str | None = None,
+    marks: PathLike | None = None,
+    labels: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    replace: bool = False,
+) -> dict[str, Any]:
+    "Write `report.html` and `case.json` for one patient in `out`, and return what `case.json` holds."
+    from pleo_stage.case_analysis import case_of_slides
+    from pleo_stage.clinical.cohorts import read_cohort
+    from pleo_stage.core.outputs import claim
+    from pleo_stage.nuclei.given import gather
+    from pleo_stage.reports.case import write_case_report
+    from pleo_stage.slides.reading import find_slides
+    from pleo_stage.stage.model import load_model
+
+    out = as_path(out).absolute()
+    loaded = load_model(model)
+    given = gather(find_slides(as_paths(slides), mpp, out=out), marks, out=out)
+    known = read_cohort(labels, columns, rules="none", target=None) if labels else None
+    with claim(out, "case", ["report.html"]):
+        found = case_of_slides(loaded, given, known, out, settings or Settings(), encoder, replace)
+        write_case_report(found)
+    return found.summary()

@@ -12,9 +12,9 @@ import shapely
 from helpers import write_bounded, write_qupath, write_tiff
 
 from pleo_stage.files import InputError
+from pleo_stage.nuclei.exports import write_annotations
 from pleo_stage.nuclei.label_maps import blobs_of, outlines
 from pleo_stage.nuclei.match import rule_accuracy
-from pleo_stage.nuclei.exports import write_annotations
 from pleo_stage.nuclei.training_sets import read_masks
 from pleo_stage.slides.annotations import ellipse, pair_marks, read_annotations, read_marks
 from pleo_stage.slides.reading import Slide, SlideFile

@@ -5,156 +5,158 @@
 # %% ../../nbs/lib/study/case_steps.ipynb #b3918f68
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from ..case import added_value, attended_patches, zoom_patches
-from ..clinical.cohorts import pair_slides
-from ..core.cache import cached, step_key
-from ..files import InputError, content_digest, shipped, some
-from ..nuclei.pleomorphism import load_scale, score_nuclei
-from ..nuclei.segmenters import COARSEST_MPP, find_segmenter
-from ..reports.case import Case
+from ..case import Comparison, added_value, for_a_case
+from ..case_analysis import Case, analyse_case, moved
+from ..clinical.cohorts import Cohort, pair_slides
+from ..core.outputs import replacing
+from ..files import InputError, some
+from ..nuclei.given import Given, gather
+from ..nuclei.labelling import Job, analyse_slides
+from ..nuclei.pooling import PATIENT_COLUMNS
+from ..nuclei.segmenters import COARSEST_MPP
 from ..stage.external import refuse_overlap
-from ..stage.features import BagReader, read_places
-from ..stage.predictions import p_columns, patient_digest, read_card
+from ..stage.features import read_places
+from ..stage.scoring import Scored
 from .folder import Study
-from .stage_steps import features_step, model_step
+from .stage_steps import features_step, model_step, patients_step
+
+if TYPE_CHECKING:
+    from pleo_stage.stage.model import StageModel
 
 # %% auto #0
-__all__ = ['case_step', 'added_value_step']
+__all__ = ['Cases', 'cases_step', 'case_step', 'grading_step', 'added_value_step']
 
 # %% ../../nbs/lib/study/case_steps.ipynb #7ae3924d
-class _Joined:
-    def __init__(self, study: Study, name: str) -> None:
-        settings, features = study.settings, features_step(study, name)
-        self.own = (settings.external.train_cohort or name) == name
-        self.model, self.slides = (
-            model_step(study, settings.external.train_cohort or name),
-            {f.slide_id: f for f in study.slides(name)},
+@dataclass(repr=False)
+class Cases:
+    "The patients of a cohort that a model can be asked about."
+
+    cohort: str
+    model: StageModel
+    is_own_model: bool  # whether the model was trained on this cohort
+    labels: Cohort
+    given: Given
+    features: dict[str, dict[str, Path]]  # each patient's files, by slide
+    table: pd.DataFrame  # by patient: n_slides, n_fine_slides, n_fine_patches, seen_in_training
+
+    @property
+    def fine(self) -> pd.DataFrame:
+        "The patients with a slide at 20x or finer: those with most such tissue first, then those unseen by the model."
+        fine = self.table[self.table.n_fine_slides > 0]
+        return fine.sort_values(["n_fine_patches", "seen_in_training"], ascending=[False, True], kind="stable")
+
+    def given_for(self, slide_ids: set[str]) -> Given:
+        "What is known of some of the slides."
+        files = [file for file in self.given.files if file.slide_id in slide_ids]
+        marks = {name: paths for name, paths in self.given.marks.items() if name in slide_ids}
+        return Given(files, marks, patient_of=self.given.patient_of)
+
+    def __repr__(self) -> str:
+        return f"{len(self.fine)} of the {len(self.table)} patients of '{self.cohort}' have a slide at 20x or finer."
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self!r}</p>{self.fine.to_html(max_rows=20)}"
+
+
+def _fine_patches(files: dict[str, Path]) -> dict[str, int]:
+    "The number of patches of each slide that is fine enough for nuclei."
+    places = {name: read_places(path) for name, path in files.items()}
+    return {name: len(corners_px) for name, (corners_px, mpp) in places.items() if mpp <= COARSEST_MPP}
+
+
+def cases_step(study: Study, cohort: str) -> Cases:
+    "The model, and the patients with their slides."
+    trained_on = study.settings.external.train_cohort or cohort
+    model = model_step(study, trained_on)
+    features = features_step(study, cohort, patients_step(study, cohort, model.target))
+    paired = pair_slides(features.files, features.cohort)
+    given = gather(study.slides(cohort), study.settings.cohorts[cohort].marks)
+    given.patient_of = dict(zip(paired.slide_id, paired.patient_id, strict=True))
+    files: dict[str, dict[str, Path]] = {}
+    for slide_id, patient_id in given.patient_of.items():
+        files.setdefault(patient_id, {})[slide_id] = features.files[slide_id]
+    rows = []
+    for patient_id, own in files.items():
+        fine = _fine_patches(own)
+        row = {"patient_id": patient_id, "n_slides": len(own), "n_fine_slides": len(fine)}
+        rows.append(
+            row | {"n_fine_patches": sum(fine.values()), "seen_in_training": model.has_seen([patient_id, *own])}
         )
-        paired = pair_slides(features.files, features.cohort).groupby("patient_id").slide_id
-        self.patients = {patient: {slide: features.files[slide] for slide in names} for patient, names in paired}
-        self.fine = [
-            p
-            for p, files in self.patients.items()
-            if min(read_places(path)[1] for path in files.values()) <= COARSEST_MPP
-        ]
-        self.labels, self.card = features.cohort.column(settings.mil.target), read_card(self.model)
-        chosen = [
-            settings.nuclei,
-            settings.pleomorphism,
-            load_scale(settings.pleomorphism.scale),
-            settings.case.zoom_mm2,
-        ]
-        weights = [
-            find_segmenter(settings.nuclei).digest,
-            content_digest(shipped("assets/cell_types/weights.safetensors")),
-        ]
-        self.depends_on: dict[str, Any] = {
-            "model": step_key(self.model),
-            "features": features.key,
-            "settings": chosen,
-            "weights": weights,
-        }
-
-
-def case_step(study: Study, name: str, patient: str | None = None) -> Case:
-    "`reports/<name>/case`: what the `case` command would write for one patient."
-    joined = _Joined(study, name)
-    if patient is None and not joined.fine:
-        raise InputError(
-            f"No patient of '{name}' has a slide at 20x or finer. "
-            "Name one with the parameter patient, to see attention alone."
-        )
-    chosen = (
-        min(joined.fine, key=lambda p: patient_digest(p) in joined.card["trained_on"]) if patient is None else patient
-    )
-    if chosen not in joined.patients:
-        hint = (
-            "Pass an id that looks like a number with papermill's -r."
-            if not isinstance(chosen, str)
-            else f"It has {some(joined.patients)}."
-        )
-        raise InputError(f"'{name}' has no patient {chosen!r} with features. {hint}")
-
-    def build(out: Path) -> None:
-        from pleo_stage.case_analysis import analyse_case
-        from pleo_stage.stage.model import StageModel
-
-        analyse_case(StageModel.load(joined.model), chosen, joined.patients[chosen], joined.slides, out, study.settings)
-
-    return Case(
-        cached(study.folder / "reports" / name / "case", build, patient=chosen, **joined.depends_on),
-        joined.model,
-        joined.slides,
-    )
+    table = pd.DataFrame(rows).set_index("patient_id")
+    return Cases(cohort, model, trained_on == cohort, features.cohort, given, files, table)
 
 # %% ../../nbs/lib/study/case_steps.ipynb #84327b67
-def _out_of_fold(joined: _Joined) -> tuple[np.ndarray, dict[str, pd.DataFrame]]:
-    "Each fine patient's probabilities and attended patches, from networks that never saw them."
-    from pleo_stage.stage.model import StageModel, raw_probabilities
-
-    model, p, patches = StageModel.load(joined.model), [], {}
-    validation = pd.read_parquet(joined.model / "validation.parquet").set_index("patient_id")
-    for patient in joined.fine:
-        trained = joined.own and validation.part[patient] != "hold-out"
-        networks = [model.networks[int(validation.part[patient].split()[1]) - 1]] if trained else model.networks
-        raw, attention = raw_probabilities(networks, model.linear, BagReader()(joined.patients[patient].values()))
-        p.append(
-            validation.loc[patient, p_columns(model.classes)].to_numpy(float)
-            if trained
-            else model.decision(raw[None])[0][0]
+def _chosen(cases: Cases, patient: str | None) -> str:
+    if patient is None and cases.fine.empty:
+        raise InputError(
+            f"No patient of '{cases.cohort}' has a slide at 20x or finer. "
+            "Name one with the parameter patient, to see the prediction alone."
         )
-        patches[patient] = attended_patches(joined.patients[patient], attention)
-    return np.array(p), patches
+    if patient is None:
+        return cases.fine.index[0]
+    if patient not in cases.features:
+        number = "Pass an id that looks like a number with papermill's -r."
+        hint = f"It has {some(cases.features)}." if isinstance(patient, str) else number
+        raise InputError(f"'{cases.cohort}' has no patient {patient!r} with features. {hint}")
+    return patient
 
 
-def _scores(study: Study, joined: _Joined, chosen: dict[str, pd.DataFrame], side_um: float, work: Path) -> np.ndarray:
-    "Each patient's pleomorphism in their `chosen` patches, or NaN."
-    from pleo_stage.case_analysis import zoom_in
-    from pleo_stage.nuclei.classifiers import classify_slide, clear_types, load_classifier
-
-    found, settings = (
-        zoom_in(pd.concat(chosen.values()), side_um, joined.slides, work, study.settings),
-        study.settings.pleomorphism,
-    )
-    classifier, ok, scale, scores = load_classifier(), set(found.ok), load_scale(settings.scale), []
-    for patches in chosen.values():
-        slides = [found.nuclei(name) for name in patches.slide_id.unique() if name in ok]
-        tables = [nuclei.table.assign(cell_type=clear_types(classify_slide(classifier, nuclei))) for nuclei in slides]
-        scores.append(score_nuclei(pd.concat(tables), scale, settings).get("score", np.nan) if tables else np.nan)
-    return np.array(scores)
-
-
-def added_value_step(study: Study, name: str) -> pd.DataFrame | int:
-    "The table of `added_value`, or the number of patients if they are too few for it."
-    joined, run = _Joined(study, name), study.settings.study
-    truth = pd.Index(joined.card["classes"]).get_indexer(joined.labels[joined.fine])
-    if (
-        len(truth) < study.settings.case.compare_from
-        or np.bincount(truth, minlength=len(joined.card["classes"])).min() < 5
-    ):
-        return len(truth)
-    if not joined.own:
-        refuse_overlap(joined.card["trained_on"], joined.fine, joined.model.name, name)
-
-    def build(out: Path) -> None:
-        (p, patches), side_um = (
-            _out_of_fold(joined),
-            joined.card["features"]["patch_mpp"] * joined.card["features"]["patch_px"],
+def case_step(study: Study, cases: Cases, patient: str | None = None) -> Case:
+    "One patient, with the files that the `case` command would write, in `reports/<cohort>/case`."
+    patient_id = _chosen(cases, patient)
+    features = cases.features[patient_id]
+    status = pd.DataFrame({"slide_id": list(features), "status": "ok", "reason": ""})
+    given = cases.given_for(set(features))
+    folder = study.folder / "reports" / cases.cohort / "case"
+    work = study.cache(cases.cohort, "tumour")
+    with replacing(folder, "step") as scratch:
+        case = analyse_case(
+            cases.model, patient_id, features, status, given, cases.labels, scratch, work, study.settings
         )
-        scores = {}
-        for how, rng in {"attended": None, "random": np.random.default_rng(run.seed)}.items():
-            chosen = {
-                patient: zoom_patches(table, side_um, study.settings.case.zoom_mm2, rng)
-                for patient, table in patches.items()
-            }
-            scores[how] = _scores(study, joined, chosen, side_um, study.cache(name, f"zoom-{how}"))
-        added_value(truth, p, scores["attended"], scores["random"], run).to_parquet(out / "table.parquet")
+    return moved(case, folder)
 
-    folder = cached(study.cache(name, "added-value"), build, seed=[run.seed, run.resamples], **joined.depends_on)
-    return pd.read_parquet(folder / "table.parquet")
+# %% ../../nbs/lib/study/case_steps.ipynb #ac9d6ecb
+_LEAST_OF_A_CLASS = 5
+
+
+def grading_step(study: Study, cases: Cases) -> pd.DataFrame:
+    "The rows of `patients.csv` for the patients with a slide at 20x or finer."
+    slide_ids = {name for patient_id in cases.fine.index for name in _fine_patches(cases.features[patient_id])}
+    if not slide_ids:
+        return pd.DataFrame(columns=PATIENT_COLUMNS)
+    with replacing(study.cache(cases.cohort, "grades"), "step") as scratch:
+        job = Job(scratch, for_a_case(study.settings), sampled=True, exported=False)
+        return analyse_slides(job, cases.given_for(slide_ids), study.cache(cases.cohort, "tumour")).patients
+
+
+def _unseen_predictions(cases: Cases) -> pd.DataFrame:
+    "The fine patients' predictions, from models that were not trained on them."
+    if cases.is_own_model:
+        return cases.model.validation[cases.model.validation.patient_id.isin(cases.fine.index)]
+    refuse_overlap(cases.model.trained_on, list(cases.fine.index), cases.model.folder.name, cases.cohort)
+    return pd.DataFrame(cases.model.explain(name, cases.features[name], cases.labels).row for name in cases.fine.index)
+
+
+def added_value_step(study: Study, cases: Cases, graded: pd.DataFrame) -> Comparison:
+    "Whether the scores in `graded` add to the model's predictions."
+    target = cases.model.target
+    needed = study.settings.case.compare_from
+    untested = Comparison(target.name, len(graded), int(graded.score.count()))
+    if target.kind == "survival":
+        return untested._replace(reason="the test is for classes, and this model predicts survival")
+    too_few = f"the test needs {needed}, with {_LEAST_OF_A_CLASS} of each {target.name}"
+    if len(graded) < needed:
+        return untested._replace(reason=too_few)
+    scored = Scored(_unseen_predictions(cases), target)
+    if len(scored.truth) < needed or np.bincount(scored.truth, minlength=len(target.classes)).min() < _LEAST_OF_A_CLASS:
+        return untested._replace(reason=too_few)
+    scores = graded.set_index("patient_id").score[scored.table.patient_id].astype(float)
+    table = added_value(scored.truth, scored.p, scores.to_numpy(), study.settings.study)
+    return Comparison(target.name, len(scores), int(scores.count()), table)
