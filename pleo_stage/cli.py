@@ -378,18 +378,23 @@ def case(
     model: Annotated[Path, Argument(help="A folder that train wrote.")],
     slides: Annotated[list[Path], Argument(help="One patient's slides, or a folder of them.")],
     out: Out,
-    zoom_mm2: Annotated[float | None, Option(help="Area in which to measure nuclei; 2.4 by default.")] = None,
+    zoom_mm2: Annotated[float | None, Option(help="Most tumour to measure on each slide; 2.4 by default.")] = None,
     encoder: MovedEncoder = None,
     mpp: Mpp = None,
+    marks: Marks = None,
+    labels: Annotated[Path | None, Option(help="A clinical table, for the known stage and any covariates.")] = None,
+    column: Columns = None,
+    replace: Replace = False,
     recipe: Recipe = None,
     device: Device = None,
     workers: Workers = None,
     settings: SettingsFile = None,
 ) -> None:
-    "Stage one patient, and measure the nuclei where the model looked: report.html and case.json."
-    from pleo_stage import nuclei_command
+    "Predict for one patient, and measure the nuclei of the tumour: report.html and case.json."
+    from pleo_stage import nuclei_command as commands
 
-    result = nuclei_command.case(model, slides, out, _settings(locals(), case={"zoom_mm2": zoom_mm2}), mpp, encoder)
+    chosen = _settings(locals(), case={"zoom_mm2": zoom_mm2})
+    result = commands.case(model, slides, out, chosen, mpp, encoder, marks, labels, _pairs(column), replace)
     print(f"See {out / 'report.html'}.")
     raise typer.Exit(any(slide["status"] == "failed" for slide in result["slides"]))
 
