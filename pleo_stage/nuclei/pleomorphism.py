@@ -20,10 +20,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['CRITERIA', 'STEPS', 'SCORE_COLUMNS', 'GRADE_COLOURS', 'SCALE_VERSION', 'NOTTINGHAM', 'criteria', 'Scale',
-           'nottingham', 'scan_medians', 'scan_factor', 'Reference', 'Pleomorphism', 'score_tumour', 'draw_scale',
-           'draw_sizes', 'fit_scale', 'out_of_fold_scores', 'scale_file', 'save_scale', 'load_scale', 'agreement',
-           'score_nuclei', 'score_map']
+__all__ = ['CRITERIA', 'STEPS', 'SCORE_COLUMNS', 'GRADE_COLOURS', 'SCALE_VERSION', 'criteria', 'Scale', 'nottingham',
+           'scan_medians', 'scan_factor', 'Reference', 'Pleomorphism', 'score_tumour', 'draw_scale', 'draw_sizes',
+           'fit_scale', 'out_of_fold_scores', 'scale_file', 'save_scale', 'load_scale', 'agreement']
 
 # %% ../../nbs/08_pleomorphism.ipynb #c3a9b41e
 CRITERIA = ("size_um2", "variation_um2", "nucleoli_share")
@@ -388,17 +387,3 @@ def agreement(scores: np.ndarray, grades: np.ndarray, resamples: int = 2000, see
     )
     table = {"value": metrics.iloc[0], "low": metrics[1:].quantile(0.025), "high": metrics[1:].quantile(0.975)}
     return pd.DataFrame(table).rename_axis("metric").reset_index()
-
-# %% ../../nbs/08_pleomorphism.ipynb #bcf2e7ff
-NOTTINGHAM = nottingham(PleomorphismSettings())
-
-
-def score_nuclei(nuclei: pd.DataFrame, scale: Scale, settings: PleomorphismSettings) -> dict[str, Any]:
-    "The row of `score_tumour`."
-    row = score_tumour(nuclei.reindex(columns=_NEEDED), 0.25, settings).row
-    return {name: value for name, value in row.items() if value is not None and value == value}
-
-
-def score_map(nuclei: pd.DataFrame, mpp: float, scale: Scale, settings: PleomorphismSettings) -> pd.DataFrame:
-    "The squares of `score_tumour`."
-    return score_tumour(nuclei.reindex(columns=_NEEDED), mpp, settings).squares()

@@ -84,7 +84,7 @@ def rebuild(data: Path, out: Path, only: Iterable[str] = ()) -> None:
             "matching": lambda: matching_results(data, Path(scratch, "nucls")),
             "spreading": lambda: spreading_results(dotted()),
             "backbones": lambda: backbone_results(dotted()),
-            "pleomorphism": lambda: pleomorphism_results(data, dotted()),
+            "pleomorphism": lambda: pleomorphism_results(data),
             "stain": lambda: stain_results(data),
             "finetuning": lambda: finetuning_results(data, Path(scratch, "idc")),
             "endpoints": lambda: endpoint_results(data),

@@ -70,12 +70,12 @@ def _draw_gallery(ax: Any, score: Pleomorphism, nuclei: Mapping[str, Nuclei]) ->
     if score.settings.scale != "nottingham":
         return show_tissue(ax, np.vstack(rows), _TILE_MPP, "Tumour nuclei, from small to large")
     rows.append(np.hstack([*_tiles(reference.nuclei, nuclei, _TILES_ACROSS - _STEP_TILES), *blanks]))
-    below = {"normal": "normal nuclei", "lymphocytes": "lymphocytes", "fixed": "the sizes they are compared with"}
+    below = {"normal": "normal nuclei", "lymphocytes": "lymphocytes"}.get(reference.source, "the sizes of the steps")
     show_tissue(
         ax,
         np.vstack(rows),
         _TILE_MPP,
-        f"Tumour nuclei, small to large. Last row: {below.get(reference.source, below['fixed'])}",
+        f"Tumour nuclei, small to large. Last row: {below}",
     )
     discs = {"normal": 1, "step to 2": score.settings.grade_2_from, "step to 3": score.settings.grade_3_from}
     for column, (name, times) in enumerate(discs.items(), start=_TILES_ACROSS - _STEP_TILES):
@@ -165,7 +165,7 @@ def _show_reasons(
 
 def _describe_method(report: Report, settings: PleomorphismSettings) -> None:
     against = {
-        "normal": f"the slide's normal epithelium where that was drawn, and otherwise {settings.normal_um2:g} µm²",
+        "normal": f"the drawn normal epithelium, or else {settings.normal_um2:g} µm², adjusted for stain and focus",
         "lymphocytes": f"the slide's normal epithelium, or else its lymphocytes, or else {settings.normal_um2:g} µm²",
         "fixed": f"{settings.normal_um2:g} µm²",
     }
@@ -328,7 +328,7 @@ def _with_interval(row: Any) -> str:
 def _agreement_sentence(cases: pd.DataFrame, in_use: pd.DataFrame, unscored: int) -> str:
     same = int((cases.grade == cases.panel_grade).sum())
     text = (
-        f"It is the same as the pathologists' for {same:,} of {len(cases):,} patients, against "
+        f"The grade is the same as the pathologists' for {same:,} of {len(cases):,} patients, against "
         f"{cases.panel_grade.value_counts().max():,} by always giving their commonest score."
     )
     bias = in_use.loc["bias"]
