@@ -95,7 +95,7 @@ def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
             f"{folder / 'settings.ini'} is already there, and is left as it is. Edit it, or choose another folder."
         )
     write_study(folder, "study")
-    print(f"Edit {folder / 'settings.ini'}, then run `pleo-stage run` in {folder}.")
+    print(f"Edit {folder / 'settings.ini'}, then open start.ipynb in JupyterLab, or run `pleo-stage run` there.")
 
 
 @app.command()

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from .tables import read_table, write_csv
-from ..files import InputError
+from .tables import write_csv
 
 # %% auto #0
-__all__ = ['STATUS_COLUMNS', 'read_by_slide', 'merge_by_slide', 'check_results_folder', 'write_status']
+__all__ = ['STATUS_COLUMNS', 'read_by_slide', 'merge_by_slide', 'write_status']
 
 # %% ../../nbs/lib/core/status_tables.ipynb #57ae2372
 STATUS_COLUMNS = ["slide_id", "status", "n_patches", "mpp", "reason"]
@@ -33,18 +32,6 @@ def merge_by_slide(rows: pd.DataFrame, path: Path, slide_ids: Iterable[str], own
         rows = pd.concat([old[~old.slide_id.isin(list(slide_ids))].astype(object), rows.astype(object)])
     columns = [*own, *(name for name in rows if name not in own)]
     write_csv(rows.reindex(columns=columns).sort_values("slide_id", kind="stable"), path)
-
-
-def check_results_folder(out: Path) -> None:
-    "Make `out`, and refuse it if it holds a `slides.csv` that is not ours."
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        if (out / "slides.csv").exists():
-            read_table(out / "slides.csv", dict.fromkeys(STATUS_COLUMNS, ()), [STATUS_COLUMNS])
-    except InputError:
-        raise InputError(
-            f"{out / 'slides.csv'} is not our status table, and would be overwritten. Choose another folder."
-        ) from None
 
 
 def write_status(status: pd.DataFrame, out: Path, *counts: str) -> None:

@@ -147,14 +147,24 @@ class Study:
         cohort = self.cohort(name, "00_tiling")
         return find_slides([cohort.slides or ""], cohort.mpp, cohort.slide_mpp)
 
+    def slide(self, name: str, slide_id: str | None = None) -> SlideFile:
+        "One slide of a cohort: by default the first."
+        files = {file.slide_id: file for file in self.slides(name)}
+        if slide_id is not None and slide_id not in files:
+            raise InputError(f"Cohort '{name}' has no slide {slide_id!r}. It has: {some(files)}.")
+        return files[slide_id or next(iter(files))]
+
     def cache(self, cohort: str, step: str) -> Path:
         "The folder of one step's results."
         return self.folder / ".cache" / cohort / step
 
 # %% ../../nbs/lib/study/folder.ipynb #e67f2c2c
 def write_study(folder: Path, template: str) -> None:
-    "Give `folder` a `settings.ini` from `assets/<template>.ini`, and a `data/README.md`, where it has none."
+    "Give `folder` the files of a study that it lacks. `template` is `study`, or `demo` for generated cohorts."
+    files = {"settings.ini": f"{template}.ini", "data/README.md": "data_readme.md"}
+    if template == "study":
+        files["start.ipynb"] = "start.ipynb"
     (folder / "data").mkdir(parents=True, exist_ok=True)
-    for source, target in [(f"{template}.ini", "settings.ini"), ("data_readme.md", "data/README.md")]:
+    for target, source in files.items():
         if not (folder / target).exists():
             shutil.copyfile(shipped("assets") / source, folder / target)
