@@ -17,6 +17,7 @@ from helpers import tissue
 
 from pleo_stage.files import InputError
 from pleo_stage.nets import devices
+from pleo_stage.nets.cpu_resnets import CpuResNet, quickest_encoder
 from pleo_stage.nets.encoder_lookup import ENCODERS, find_encoder
 from pleo_stage.nets.encoders import Encoder, save_encoder
 from pleo_stage.nets.weights import read_tensors
@@ -101,6 +102,22 @@ def test_quick_features_keep_a_cosine_of_0_999(name):
     plain = Encoder(find_encoder(name)).encode(PATCHES)
     quick = Encoder(find_encoder(name)).frozen().encode(PATCHES)
     assert torch.cosine_similarity(torch.tensor(plain), torch.tensor(quick)).min() >= 0.999
+
+
+def test_onnx_runtime_gives_pytorchs_features_and_keeps_only_published_encoders(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "cached_assets_path", lambda name: tmp_path / "assets")
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: False)
+    published = find_encoder("resnet50")
+    for patches in (PATCHES, PATCHES[:1, :100, :75]):
+        quick = quickest_encoder(published)
+        assert isinstance(quick, CpuResNet)
+        assert np.allclose(quick.encode(patches), Encoder(published).encode(patches), atol=1e-4)
+    own = Encoder(find_encoder("resnet18"))
+    own.network.conv1.weight.data *= 0.5
+    save_encoder(own, tmp_path / "own", "own")
+    quick = quickest_encoder(find_encoder(str(tmp_path / "own")))
+    assert np.allclose(quick.encode(PATCHES), own.encode(PATCHES), atol=1e-4)
+    assert len(list((tmp_path / "assets").iterdir())) == 1
 
 
 def test_a_timm_name_and_a_module_prefix_give_timms_own_features(tmp_path):

@@ -94,13 +94,14 @@ def test_repeating_a_cross_validation_does_not_make_it_certain():
     assert repeated.high - repeated.value == pytest.approx(1.965 * once.gain.std(ddof=0) * 0.5, rel=0.01)
 
 
-def test_intervals_of_patches_cover_the_truth_when_patients_are_drawn_whole():
+@pytest.mark.parametrize("patients", [5, 30])
+def test_intervals_of_patches_cover_the_truth_when_patients_are_drawn_whole(patients):
     rng = np.random.default_rng(0)
-    patient = np.repeat(np.arange(30), 20)
+    patient = np.repeat(np.arange(patients), 600 // patients)
     truth = np.arange(600) % 2
     covered = {"patients": [], "patches": []}
     for _ in range(60):
-        is_right = rng.random(600) < rng.beta(1.4, 0.6, 30)[patient]  # an accuracy of 0.7, unequal among patients
+        is_right = rng.random(600) < rng.beta(1.4, 0.6, patients)[patient]  # an accuracy of 0.7, unequal among patients
         called = np.where(is_right, truth, 1 - truth)
         for unit, groups in {"patients": patient, "patches": None}.items():
             table = bootstrap(truth, np.eye(2)[called], called, 200, groups=groups)

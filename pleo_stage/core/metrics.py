@@ -288,6 +288,20 @@ def exact_at_the_ends(table: pd.DataFrame, behind: Mapping[str, int]) -> pd.Data
     return table.reset_index()
 
 # %% ../../nbs/lib/core/metrics.ipynb #024dbb49
+def _stretched(table: pd.DataFrame, groups: np.ndarray | None, lowest: float) -> pd.DataFrame:
+    from scipy.special import ndtri, stdtrit
+
+    if groups is None or (count := len(set(groups))) == len(groups):
+        return table
+    if count == 1:  # one patient says nothing of how patients differ
+        return table.assign(low=lowest, high=1.0)
+    stretch = np.sqrt(count / (count - 1)) * stdtrit(count - 1, 1 - _TAIL) / ndtri(1 - _TAIL)
+    floor = np.where(table.metric == "quadratic_kappa", -1, lowest)
+    low = table.value - stretch * (table.value - table.low)
+    high = table.value + stretch * (table.high - table.value)
+    return table.assign(low=low.clip(lower=floor), high=high.clip(upper=1))
+
+
 def bootstrap(
     truth: np.ndarray,  # class numbers
     p: np.ndarray,  # (N, K) probabilities
@@ -301,7 +315,7 @@ def bootstrap(
     "A table of `metric, value, low, high`, with 95% intervals."
     scorer = Scorer(truth, p, called, names, ordered)
     table = percentile_table(scorer, len(truth), resampled_counts(truth, groups, resamples, seed))
-    return exact_at_the_ends(table, patients_behind(truth, called, names, groups))
+    return exact_at_the_ends(_stretched(table, groups, lowest=0), patients_behind(truth, called, names, groups))
 
 # %% ../../nbs/lib/core/metrics.ipynb #35f037e0
 def mean_interval(rows: pd.DataFrame, overlap: float = 0.0) -> pd.DataFrame:
@@ -339,7 +353,8 @@ def paired_bootstrap(
     before = Scorer(truth, *first, names, ordered)
     after = Scorer(truth, *second, names, ordered)
     draws = resampled_counts(truth, groups, resamples, seed)
-    return percentile_table(lambda counts: after(counts) - before(counts), len(truth), draws)
+    table = percentile_table(lambda counts: after(counts) - before(counts), len(truth), draws)
+    return _stretched(table, groups, lowest=-1)
 
 # %% ../../nbs/lib/core/metrics.ipynb #e4f19735
 def paired_permutation(

@@ -16,7 +16,7 @@ from torch import nn
 
 from .devices import autocast, fast_dtype, in_batches, pick_device
 from .encoder_loading import load_network
-from .encoder_lookup import EncoderSpec, finetuned_patients, write_encoder_card  # noqa: F401
+from .encoder_lookup import EncoderSpec, write_encoder_card
 from .quick_networks import fit_for_bfloat16, fold_batch_norms, freeze_linear_layers
 from .weights import save_weights
 
@@ -65,7 +65,12 @@ class Encoder(nn.Module):
         device = self.mean.device
         inputs = torch.from_numpy(np.ascontiguousarray(patches)).permute(0, 3, 1, 2)
         with autocast(device, self.dtype):
-            return in_batches(lambda x: self(x.to(device)).float().cpu(), inputs, batch_size(device)).numpy()
+            return in_batches(lambda x: self(x.to(device)).float().cpu(), inputs, self.batch_size).numpy()
+
+    @property
+    def batch_size(self) -> int:
+        "How many patches to encode at once."
+        return batch_size(self.mean.device)
 
 
 def batch_size(device: torch.device) -> int:

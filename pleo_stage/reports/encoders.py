@@ -80,8 +80,9 @@ def _methods(candidates: Candidates, settings: Settings) -> str:
         f"sets. Each candidate ({', '.join(one.name for one in candidates.all)}) was trained with Adam for "
         f"{counted(settings.finetune.epochs, 'class-balanced epoch')}, in augmented batches of "
         f"{settings.finetune.batch_size}. The epoch and the candidate with the lowest validation cross-entropy were "
-        f"kept. Intervals are the middle 95% of {resamples:,} bootstrap resamples of whole test patients, or exact for "
-        "rates of 0 or 1, and p values come from paired permutation tests that swap whole patients."
+        f"kept. Intervals are the middle 95% of {resamples:,} bootstrap resamples of whole test patients, widened "
+        "to Student's for their number, or exact for rates of 0 or 1. The p values come from paired "
+        "permutation tests that swap whole patients."
     )
 
 # %% ../../nbs/lib/reports/encoders.ipynb #ee6ec246
@@ -122,7 +123,7 @@ def _finding(candidates: Candidates) -> str:
 
 
 def _comparison(candidates: Candidates) -> Figure:
-    figure, (ax,) = panels(size=(6.4, 3.4))
+    figure, (ax,) = panels(size=(7.6, 3.4))
     for number, candidate in enumerate(candidates.all):
         six = candidates.metrics[candidates.metrics.encoder == candidate.name].set_index("metric").loc[list(METRICS)]
         places = np.arange(len(METRICS)) + 0.6 * (number + 0.5) / len(candidates.all) - 0.3
@@ -131,7 +132,7 @@ def _comparison(candidates: Candidates) -> Figure:
         ax.plot(places, six.value, "o", c=colour, label=candidate.name)
     ax.set_xticks(range(len(METRICS)), map(readable, METRICS))
     ax.set(xlabel="Metric", ylabel="Value, with its 95% interval", ylim=(0, 1.02))
-    ax.legend(loc="best")
+    figure.legend(loc="outside right upper")
     state(ax, f"n = {len(candidates.test):,} patches of {counted(candidates.test.patient_id.nunique(), 'patient')}")
     return figure
 

@@ -95,8 +95,9 @@ def annotated_patches(
         if labels.empty:
             unlabelled.append(file.slide_id)
             continue
-        patches = np.concatenate(list(read_patches(slide, tiling, settings, reference, corners_px[labels.index])))
-        yield patches, pd.DataFrame({"label": labels, **row})
+        labelled_px = corners_px[labels.index]
+        patches = np.concatenate(list(read_patches(slide, tiling, settings, reference, labelled_px)))
+        yield patches, pd.DataFrame({**row, "x": labelled_px[:, 0], "y": labelled_px[:, 1], "label": labels})
     if unlabelled:
         yield f"No annotation labels a patch of {counted(len(unlabelled), 'slide')}: {some(unlabelled, 20)}."
 
@@ -138,7 +139,7 @@ def image_patches(source: Path, settings: FeatureSettings) -> Iterator[Chunk]:
         except OSError as error:
             raise InputError(f"{source} lists a patch that cannot be read ({error}). Mend or remove it.") from None
         patches = normalise(np.stack(images), "none" if settings.stain == "none" else "patch", reference)
-        yield patches, rows.drop(columns="file").assign(label=rows.label.map(lesion_class))
+        yield patches, rows.assign(file=[path.name for path in rows.file], label=rows.label.map(lesion_class))
 
 # %% ../../nbs/lib/stage/patch_sets.ipynb #f22cab85
 SPLITS = ("train", "validation", "test")
@@ -173,7 +174,7 @@ class PatchSet:
     "Labelled patches, split by patient."
 
     pixels: np.ndarray  # (N, H, W, 3)
-    table: pd.DataFrame  # each patch's patient_id, label and split, and its slide_id if it was cut from a slide
+    table: pd.DataFrame  # each patch's patient_id, label and split, and its slide_id, x and y or its file
     mpp: float | None  # None for ready patches, whose scale is not known
     notes: list[str]
 
