@@ -15,7 +15,7 @@ import torch
 
 from ..files import atomic, digest
 from .devices import fast_dtype, pick_device
-from .encoder_lookup import ENCODERS, EncoderSpec
+from .encoder_lookup import EncoderSpec
 from .encoders import Encoder
 from .int8 import int8_threads, load_int8
 
