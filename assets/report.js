@@ -140,7 +140,13 @@ for (const figure of document.querySelectorAll(".plot")) {
     inches: JSON.parse(figure.dataset.inches),
   }))
 }
-for (const figure of document.querySelectorAll(".plate")) offerPicture(figure, () => galleryPicture(figure))
+for (const figure of document.querySelectorAll(".plate")) {
+  offerPicture(figure, () => galleryPicture(figure))
+  figure.querySelector(".more")?.addEventListener("click", event => {
+    for (const picture of figure.querySelectorAll(".later")) picture.classList.remove("later")
+    event.target.remove()
+  })
+}
 
 // Tables. Every row is in the page; those past the first few are only kept off the screen until they are asked for.
 

@@ -218,7 +218,8 @@ class SlideViewer extends Viewer {
     const buttons = slide.fields.map((field, number) =>
       html("button", { title: field.about, onclick: () => this.openField(number) }, String(number + 1)))
     this.figure.querySelector(".fields").replaceChildren("Field", ...buttons)
-    if (slide.evidence && !this.entries) this.unticked.add("dots") // they would cover the map
+    const isFirst = !this.entries
+    if (isFirst && (slide.evidence || slide.layers.length)) this.unticked.add("dots") // they would cover these
     this.openField(0)
     this.showKey([...this.classEntries(), ...this.layerEntries(), ...this.evidenceEntries()])
   }

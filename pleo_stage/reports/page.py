@@ -120,7 +120,7 @@ class Page:
 
     def html(self, downloads: Mapping[str, str] | None = None) -> str:
         "The page. `downloads` holds the files that it carries, packed, by name."
-        findings = [{"kind": "lead", "text": text} for text in self.findings]
+        findings = [{"kind": "findings", "text": "\n".join(self.findings)}]
         body = [block for block in self.blocks if block["kind"] not in ("lead", "methods", "file")]
         versions = {"python": platform.python_version()} | {name: version(name) for name in ["pleo_stage", *_LIBRARIES]}
         self.made_with("Versions", versions)
