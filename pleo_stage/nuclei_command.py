@@ -91,7 +91,7 @@ def case(
 ) -> dict[str, Any]:
     "Write `report.html` and `case.json` for one patient in `out`, and return what `case.json` holds."
     from pleo_stage.case_analysis import case_of_slides
-    from pleo_stage.clinical.cohorts import read_cohort
+    from pleo_stage.clinical.targets import read_for_testing
     from pleo_stage.core.outputs import claim
     from pleo_stage.nuclei.given import gather
     from pleo_stage.reports.case import write_case_report
@@ -101,7 +101,7 @@ def case(
     out = as_path(out).absolute()
     loaded = load_model(model)
     given = gather(find_slides(as_paths(slides), mpp, out=out), marks, out=out)
-    known = read_cohort(labels, columns, rules="none", target=None) if labels else None
+    known = read_for_testing(labels, loaded.target, columns, "none", required=False) if labels else None
     with claim(out, "case", ["report.html"]):
         found = case_of_slides(loaded, given, known, out, settings or Settings(), encoder, replace)
         write_case_report(found)

@@ -21,6 +21,7 @@ from pleo_stage.files import InputError
 from pleo_stage.nuclei import exports, labelling, sampling, scored_area
 from pleo_stage.nuclei.segmentation_scores import paired_dots
 from pleo_stage.nuclei_command import grade, nuclei
+from pleo_stage.reports.page import Report
 from pleo_stage.slides.annotations import ellipse
 from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
 from pleo_stage.study.nuclei_steps import labelling_step
@@ -67,6 +68,12 @@ def halves(tmp_path_factory):
 
 LEFT = shapely.box(0, 0, 500, 500)
 RIGHT = shapely.box(500, 0, 1000, 500)
+
+
+@pytest.fixture(autouse=True)
+def without_figures(monkeypatch):
+    """Rendering the figures would take most of these tests' time. The tests of the reports look at them."""
+    monkeypatch.setattr(Report, "figure", lambda *args, **options: None)
 
 
 @pytest.fixture
@@ -305,7 +312,8 @@ def test_marks_correct_the_types_in_grade_as_in_nuclei(slide, tmp_path):
     swapped = MARKED.assign(kind=MARKED.kind.replace({"tumour": "stromal", "stromal": "tumour"}))
     marks = write_qupath(tmp_path / "m.geojson", marks_of(swapped))
     plain = set(grade(slide, tmp_path / "plain").pleomorphism("a").counted.x.round())
-    graded, whole = (command(slide, tmp_path / command.__name__, marks=marks) for command in (grade, nuclei))
+    settings = ps.load_settings(classes={"tumour": "tumour"})
+    graded, whole = (command(slide, tmp_path / command.__name__, settings, marks=marks) for command in (grade, nuclei))
     assert len(plain & set(graded.pleomorphism("a").counted.x.round())) < 0.4 * len(plain)
     assert graded.scores().size_um2.item() == pytest.approx(whole.scores().size_um2.item(), rel=0.05)
 
