@@ -36,8 +36,8 @@ log = logging.getLogger("pleo_stage")
 
 # %% auto #0
 __all__ = ['log', 'MAX_MARK_BYTES', 'MARK_SUFFIXES', 'MAX_VERTICES', 'MAX_CROSSINGS', 'MAX_MARK_UM2', 'REGION_FROM_UM2',
-           'ellipse', 'read_objects', 'Annotations', 'read_annotations', 'read_marks', 'read_all_marks', 'SlideNames',
-           'Pairing', 'pair_marks']
+           'ellipse', 'read_objects', 'Annotations', 'read_annotations', 'read_marks', 'SlideNames', 'Pairing',
+           'pair_marks']
 
 # %% ../../nbs/lib/slides/annotations.ipynb #ceb89a7f
 def ellipse(x: float, y: float, half_width: float, half_height: float, angle_deg: float = 0) -> Geometry:
@@ -122,7 +122,7 @@ _DOT = ["x", "y"]
 _CENTROID_PX = ["centroid_x_px", "centroid_y_px"]
 _CENTROID_UM = ["centroid_x_um", "centroid_y_um"]
 _PLACES = [_BOX, _DOT, _CENTROID_PX, _CENTROID_UM]
-_COLUMNS = {
+_COLUMNS: dict[str, list[str]] = {
     "label": ["class", "classification", "label", "category", "name"],
     "slide_id": ["slide_id", "slide", "image"],
     "object_type": [],
@@ -372,11 +372,6 @@ def read_annotations(
 def read_marks(paths: PathLike | Iterable[PathLike], slide: Slide) -> pd.DataFrame:
     "A row for each mark and region of one slide: `mark_id`, `label`, `kind`, `name`, `role` and `geometry`."
     return read_annotations(paths, slide).marks
-
-
-def read_all_marks(paths: list[Path], slide: Slide) -> pd.DataFrame:
-    "The marks of one slide from all of its files, numbered in one run."
-    return read_marks(paths, slide)
 
 # %% ../../nbs/lib/slides/annotations.ipynb #7a643e84
 _CONTENTS = re.compile(r"[._ -](tumou?r|regions?|marks|annotations?|objects|part\d+)$")

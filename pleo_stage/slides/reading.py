@@ -59,7 +59,7 @@ class SlideFile:
 # %% ../../nbs/lib/slides/reading.ipynb #4c99b5d0
 def _candidates(inputs: list[Path], out: Path | None, with_features: bool) -> list[Path]:
     given = {path for path in inputs if not (with_features and path.name.lower().endswith(RESULT_SUFFIXES))}
-    paths = {}
+    paths: dict[Path, None] = {}  # a set that keeps its order
     for path in find_files(inputs, [""], out):
         store = next((folder for folder in path.parents if folder.suffix.lower() == ".zarr"), None)
         if store or path in given or could_be_slide(path):

@@ -13,7 +13,7 @@ import numpy as np
 from .lines import thin_lines
 
 # %% auto #0
-__all__ = ['JUDGED_FROM_PX', 'why_not_he']
+__all__ = ['BLUE_INK_RED_RATIO', 'BLUE_INK_MARGIN', 'JUDGED_FROM_PX', 'why_not_he']
 
 # %% ../../nbs/lib/slides/stain_check.ipynb #beeb42bc
 _DARK_BELOW = 40  # grey levels, in the brightest channel
@@ -43,6 +43,7 @@ _COLOURED_FROM = 0.05
 _BLACK_FROM = 1.8
 _COLOURED_FROM_SHARE = 0.12  # of the density, which leaves out black ink and the edge of a coverslip
 _ROUGH_FROM = 0.7  # grey levels
+_GREY_WITHIN = 2  # grey levels
 _GREY_TISSUE_SHARE = 0.01
 _STRAY_COLOUR_SHARE = 0.01
 
@@ -74,7 +75,7 @@ _CLEAR_EOSIN_FROM = 0.35
 _SOME_BROWN_SHARE = 0.01
 
 
-def _lacks_eosin(density: np.ndarray) -> bool:
+def _lacks_eosin(density: np.ndarray, well_lit: bool) -> bool:
     "Whether coloured pixels, given as rows of optical density, are of some other stain than H&E."
     red, green, blue = density.T
     hue = np.degrees(np.arctan2(green - red, green - blue))
@@ -85,13 +86,15 @@ def _lacks_eosin(density: np.ndarray) -> bool:
     if pinkest < _NO_EOSIN_BELOW or pink_share < _PINKEST_SHARE:
         return True
     little_eosin = np.median(eosin) < _NO_EOSIN_BELOW and pinkest < _CLEAR_EOSIN_FROM
-    return bool(little_eosin and brown_share > _SOME_BROWN_SHARE)
+    mostly_blue = well_lit and np.median(hue) < _PINK_DEGREES[0]  # underexposed H&E can be as blue
+    return bool(little_eosin and (mostly_blue or brown_share > _SOME_BROWN_SHARE))
 
-# %% ../../nbs/lib/slides/stain_check.ipynb #a918f7e3
-_INK_RED_RATIO = 1.22  # green and blue ink absorb more red than this times the green, by a margin
-_INK_MARGIN = 0.2
+# %% ../../nbs/lib/slides/stain_check.ipynb #8ae4e188
+BLUE_INK_RED_RATIO = 1.22  # green and blue ink absorb more red than this times the green, by a margin
+BLUE_INK_MARGIN = 0.2
 _MOSTLY_GLASS_SHARE = 0.5
 _TISSUE_TEXTURE_SHARE = 0.3
+_PALE_EOSIN_FROM = 0.025  # green density over red, in collagen too pale to count as stained
 _JUDGED_UP_TO_PX = 400
 JUDGED_FROM_PX = 64  # a smaller picture may show nothing but the ink on a margin
 
@@ -110,16 +113,19 @@ def why_not_he(picture: np.ndarray) -> str:
     strength = np.linalg.norm(density, axis=2)
     clear = strength < _STAINED_FROM
     stained = ~clear & (density.min(2) < _BLACK_FROM)
-    coloured = stained & (
-        np.hypot(green - red, green - blue) > np.maximum(_COLOURED_FROM, _COLOURED_FROM_SHARE * strength)
-    )
+    colour = np.hypot(green - red, green - blue)
+    coloured = stained & (colour > _COLOURED_FROM) & (colour > _COLOURED_FROM_SHARE * strength)
     textured = _textured(picture)
-    colourless = (np.ptp(rgb, axis=2) > 2)[stained].sum() <= _STRAY_COLOUR_SHARE * stained.sum()
+    colourless = (np.ptp(rgb, axis=2) > _GREY_WITHIN)[stained].sum() <= _STRAY_COLOUR_SHARE * stained.sum()
     if colourless and _wide(stained & textured).mean() > _GREY_TISSUE_SHARE:
         return "it is grey"
     if clear.mean() > _MOSTLY_GLASS_SHARE:
-        ink = (red > _INK_RED_RATIO * green + _INK_MARGIN).astype(np.uint8)
+        ink = (red > BLUE_INK_RED_RATIO * green + BLUE_INK_MARGIN).astype(np.uint8)
         coloured &= (cv2.dilate(ink, np.ones((7, 7), np.uint8)) == 0) & ~thin_lines(stained)
     if coloured.sum() < _ENOUGH_PIXELS or textured[coloured].mean() < _TISSUE_TEXTURE_SHARE:
         return ""
-    return "it shows no eosin, so it may be an immunostain" if _lacks_eosin(density[coloured]) else ""
+    pale_eosin = clear & textured & (green - red > _PALE_EOSIN_FROM) & (green > blue)
+    if pale_eosin.sum() > coloured.sum():
+        return ""
+    well_lit = bool(np.quantile(rgb.max(2), _BRIGHTEST_QUANTILE) > _GLASS_FROM)
+    return "it shows no eosin, so it may be an immunostain" if _lacks_eosin(density[coloured], well_lit) else ""

@@ -19,6 +19,7 @@ from .batch import read_ahead
 from .lines import thin_lines
 from .reading import OVERVIEW_MPP, Slide
 from .stain import PURE_WHITE, Stain, apply_stain, fit_stain, optical_density
+from .stain_check import BLUE_INK_MARGIN, BLUE_INK_RED_RATIO
 
 # %% auto #0
 __all__ = ['MAX_ARTEFACT', 'roughness', 'glass_colour', 'Kind', 'densities', 'sort_pixels', 'grid_patches', 'Tiling',
@@ -97,9 +98,7 @@ def _large(mask: np.ndarray, least_mm2: float) -> np.ndarray:
     return mask & (stats[:, cv2.CC_STAT_AREA] >= min(least_mm2 / _PIXEL_MM2, mask.size / 5))[pieces]
 
 # %% ../../nbs/00_tiling.ipynb #b6cc7daf
-_BLUE_INK_RED_RATIO = 1.22  # ratios are to the green density
-_BLUE_INK_MARGIN = 0.2
-_YELLOW_INK_BLUE_RATIO = 1.1
+_YELLOW_INK_BLUE_RATIO = 1.1  # ratios are to the green density
 _YELLOW_INK_MARGIN = 0.15
 
 
@@ -124,7 +123,7 @@ _SMOOTH_INK_ROUGHNESS = 1.0
 def _ink(density: list[np.ndarray], rough: np.ndarray, strokes: np.ndarray) -> np.ndarray:
     "Where ink lies, with a margin around it."
     red, green, blue = density
-    blue_or_green = red > _BLUE_INK_RED_RATIO * green + _BLUE_INK_MARGIN
+    blue_or_green = red > BLUE_INK_RED_RATIO * green + BLUE_INK_MARGIN
     yellow = blue > _YELLOW_INK_BLUE_RATIO * green + _YELLOW_INK_MARGIN
     plain_ink = blue_or_green | yellow | _SCARLET.covers(density) | strokes
     rose = _ROSE.covers(density) & (rough < _ROSE_ROUGHNESS)
@@ -156,7 +155,7 @@ def _black(density: list[np.ndarray]) -> np.ndarray:
     "Where all three colours are absorbed alike, and strongly."
     red, green, blue = density
     least = np.minimum(red, blue)
-    dark_grey = (blue > _DARK_GREY) & (least > _GREY_RATIO * green) & (red < _BLUE_INK_RED_RATIO * green)
+    dark_grey = (blue > _DARK_GREY) & (least > _GREY_RATIO * green) & (red < BLUE_INK_RED_RATIO * green)
     return _blobs((least > _OPAQUE) | dark_grey, 3)
 
 # %% ../../nbs/00_tiling.ipynb #0af75add
