@@ -54,13 +54,13 @@ def test_no_score_has_a_reason(table, reason):
 
 def test_the_interval_covers_the_score_of_a_patchy_tumour():
     rng = np.random.default_rng(0)
-    sizes_um2 = 50 * np.exp(rng.normal(0, 0.15, 300))
-    fields = [
-        nuclei(size, 60, seed).eval(f"x = x / 4 + {250 * seed}\ny = y / 4") for seed, size in enumerate(sizes_um2)
-    ]
-    whole = score(*fields).score
-    samples = [score(*(fields[i] for i in rng.choice(300, 16, replace=False))) for _ in range(60)]
-    assert np.mean([sample.low <= whole <= sample.high for sample in samples]) > 0.82
+    tumour = nuclei(50, 18_000)
+    field = tumour.index // 60
+    tumour = tumour.assign(x=tumour.x / 4 + 250 * field, y=tumour.y / 4)
+    tumour["area_um2"] *= np.exp(rng.normal(0, 0.15, 300))[field]
+    whole = score(tumour).score
+    samples = [score(tumour[field.isin(rng.choice(300, 16, replace=False))]) for _ in range(150)]
+    assert 0.86 < np.mean([sample.low <= whole <= sample.high for sample in samples]) < 0.995
 
 
 def test_borderline_is_an_interval_across_a_step():

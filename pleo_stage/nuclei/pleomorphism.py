@@ -162,6 +162,7 @@ def _reference(
 _FIELD_SIDES_UM = (250, 125, 62, 31)
 _ENOUGH_FIELDS = 10
 _RESAMPLES = 400
+_FEW_FIELDS_ALLOWANCE = 3.0
 
 
 def _resampled_criteria(nuclei: pd.DataFrame, mpp: float, rng: np.random.Generator) -> np.ndarray:
@@ -170,7 +171,9 @@ def _resampled_criteria(nuclei: pd.DataFrame, mpp: float, rng: np.random.Generat
     fields = next((fields for fields in divisions if fields.max() + 1 >= _ENOUGH_FIELDS), np.arange(len(nuclei)))
     sums = pd.DataFrame(_moments(nuclei)).groupby(fields).sum().to_numpy()
     times_drawn = rng.multinomial(len(sums), np.full(len(sums), 1 / len(sums)), _RESAMPLES)
-    return _criteria_from(times_drawn @ sums)
+    whole = _criteria_from(sums.sum(0)) + _OFFSETS
+    ratios = (_criteria_from(times_drawn @ sums) + _OFFSETS) / whole
+    return whole * ratios ** (1 + _FEW_FIELDS_ALLOWANCE / (len(sums) - 1)) - _OFFSETS
 
 
 def _interval(tumour: pd.DataFrame, reference: Reference, scale: Scale, mpp: float) -> np.ndarray:
@@ -296,7 +299,7 @@ def draw_sizes(ax: Axes, result: Pleomorphism) -> None:
     "The areas of the counted nuclei, beside the reference and the steps."
     normal_um2 = result.reference.area_um2
     area_um2 = result.counted.area_um2.to_numpy(float)
-    largest_um2 = max(3 * result.settings.normal_um2, np.percentile(area_um2, 99) if len(area_um2) else 0)
+    largest_um2 = max(4 * result.settings.normal_um2, np.percentile(area_um2, 99) if len(area_um2) else 0)
     ax.hist(area_um2, np.linspace(0, largest_um2, 40), color="#BBBBBB")
     if not result.reason:
         ax.axvline(result.row["size_um2"], color="black", label=f"mean, {result.row['size_um2']:.0f}")

@@ -139,6 +139,8 @@ def _reasons(score: Pleomorphism) -> str:
             f"({normal_um2:.0f} µm²), and {variation:.1f} times the usual variation. The two count equally, "
             f"and the steps are at {score.settings.grade_2_from:g} and {score.settings.grade_3_from:g} times. "
         )
+    if row["reference"] == "typical":
+        text += "Laboratories shrink nuclei differently: to use this slide's own ducts, draw a Normal region on them. "
     if row["n_cut"] or row["n_blurred"]:
         text += (
             f"Left out were {row['n_cut']:,} tumour nuclei at the image's edge and {row['n_blurred']:,} out of focus."
