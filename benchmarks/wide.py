@@ -75,19 +75,19 @@ def stage(work: Path) -> Rows:
 
 
 def nuclei(work: Path) -> Rows:
-    from pleo_stage import nuclei_command
+    from pleo_stage import commands
     from pleo_stage.nuclei.segmentation import segment_slides
     from pleo_stage.settings import Settings
     from pleo_stage.slides.reading import find_slides
 
     write_slide(slide := work / "region.svs", region(3000), 0.25)
-    table, settings = nuclei_command.nuclei([slide], work / "warm").table("region"), Settings()
+    table, settings = commands.nuclei([slide], work / "warm").table("region"), Settings()
     table.groupby("label").head(100)[["x", "y", "label"]].to_csv(work / "region.csv", index=False)
 
     def afresh(marks: Path | None = None, whole: bool = True) -> None:
         remove(work / "out")
         if whole:
-            nuclei_command.nuclei([slide], work / "out", marks=marks)
+            commands.nuclei([slide], work / "out", marks=marks)
         else:
             segment_slides(find_slides([slide]), {}, work / "out", settings.nuclei, settings.study)
 

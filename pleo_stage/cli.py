@@ -306,7 +306,7 @@ def nuclei(
     settings: SettingsFile = None,
 ) -> None:
     "Outline, classify and measure every nucleus, and score pleomorphism."
-    from pleo_stage import nuclei_command as commands
+    from pleo_stage import commands
 
     result = commands.nuclei(
         slides,
@@ -344,7 +344,7 @@ def grade(
     settings: SettingsFile = None,
 ) -> None:
     "Find the tumour and score its pleomorphism, for each slide and each patient."
-    from pleo_stage import nuclei_command as commands
+    from pleo_stage import commands
 
     result = commands.grade(
         slides,
@@ -368,9 +368,9 @@ def review(
     settings: SettingsFile = None,
 ) -> None:
     "Work out the precision of the labels, from samples reviewed in QuPath."
-    from pleo_stage.reports.review import review
+    from pleo_stage import commands
 
-    print(review(files, out, _settings(locals())).to_string(index=False))
+    print(commands.review(files, out, _settings(locals())).to_string(index=False))
 
 
 @app.command()
@@ -391,7 +391,7 @@ def case(
     settings: SettingsFile = None,
 ) -> None:
     "Predict for one patient, and measure the nuclei of the tumour: report.html and case.json."
-    from pleo_stage import nuclei_command as commands
+    from pleo_stage import commands
 
     chosen = _settings(locals(), case={"zoom_mm2": zoom_mm2})
     result = commands.case(model, slides, out, chosen, mpp, encoder, marks, labels, _pairs(column), replace)
@@ -406,9 +406,9 @@ def public(
     only: Annotated[list[str] | None, Option(help="Only this part, such as segmentation. Repeat for more.")] = None,
 ) -> None:
     "Rebuild the results on public data: tables and plots, without tissue images."
-    from pleo_stage.public.results import rebuild
+    from pleo_stage import commands
 
-    rebuild(data, out, only or [])
+    commands.public(data, out, only or [])
 
 # %% ../nbs/lib/cli.ipynb #a9bd7b79
 def main() -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .core.outputs import claim, replacing
 from .files import InputError, PathLike, as_path, as_paths, some
@@ -16,10 +16,13 @@ from .settings import Settings
 if TYPE_CHECKING:
     import pandas as pd
 
+    from pleo_stage.nuclei.labelling import Labelling
+
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'DEFAULTS', 'features', 'cohort', 'train', 'predict', 'evaluate', 'compare']
+__all__ = ['log', 'DEFAULTS', 'features', 'cohort', 'train', 'predict', 'evaluate', 'compare', 'nuclei', 'grade', 'review',
+           'case', 'public']
 
 # %% ../nbs/lib/commands.ipynb #4e990c04
 DEFAULTS = Settings()
@@ -178,3 +181,107 @@ def compare(first: PathLike, second: PathLike, out: PathLike, settings: Settings
         write_csv(differences, out / "metrics.csv")
     log.info(" ".join(report.findings))
     return differences
+
+# %% ../nbs/lib/commands.ipynb #dbda5a19
+def nuclei(
+    slides: PathLike | Iterable[PathLike],
+    out: PathLike,
+    settings: Settings = DEFAULTS,
+    mpp: float | None = None,
+    marks: PathLike | None = None,
+    classifier: PathLike | None = None,
+    masks: bool = False,
+    slide_mpp: Mapping[str, float] | None = None,
+    labels: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    replace: bool = False,
+) -> Labelling:
+    "Outline, classify, measure and score the nuclei of `slides`, into `out`."
+    from pleo_stage.nuclei.given import gather
+    from pleo_stage.nuclei.labelling import Job, analyse_slides, claimed_for
+    from pleo_stage.reports.grading import write_nuclei_report
+    from pleo_stage.slides.reading import find_slides
+
+    out = as_path(out).absolute()
+    given = gather(find_slides(as_paths(slides), mpp, slide_mpp, out), marks, labels, columns, out)
+    saved = as_path(classifier).absolute() if classifier else None
+    job = Job(out, settings, classifier=saved, masks=masks)
+    with claimed_for(job, given, "nuclei", replace) as outputs:
+        result = analyse_slides(job, given, out / ".work")
+        outputs.mark_stale(result.failed)
+        write_nuclei_report(result)
+    return result
+
+
+def grade(
+    slides: PathLike | Iterable[PathLike],
+    out: PathLike,
+    settings: Settings = DEFAULTS,
+    mpp: float | None = None,
+    marks: PathLike | None = None,
+    labels: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    slide_mpp: Mapping[str, float] | None = None,
+    classifier: PathLike | None = None,
+    replace: bool = False,
+) -> Labelling:
+    "Find the tumour of each of `slides` and score its pleomorphism, into `out`."
+    from pleo_stage.nuclei.given import gather
+    from pleo_stage.nuclei.labelling import Job, analyse_slides, claimed_for
+    from pleo_stage.reports.grading import write_grade_report
+    from pleo_stage.slides.reading import find_slides
+
+    out = as_path(out).absolute()
+    given = gather(find_slides(as_paths(slides), mpp, slide_mpp, out), marks, labels, columns, out)
+    saved = as_path(classifier).absolute() if classifier else None
+    job = Job(out, settings, sampled=True, exported=False, classifier=saved)
+    with claimed_for(job, given, "grade", replace) as outputs:
+        result = analyse_slides(job, given, out / ".work")
+        outputs.mark_stale(result.failed)
+        write_grade_report(result)
+    return result
+
+# %% ../nbs/lib/commands.ipynb #426b2f8b
+def review(files: PathLike | Iterable[PathLike], out: PathLike, settings: Settings = DEFAULTS) -> pd.DataFrame:
+    "Write `precision.csv` and `report.html` in `out`, from samples that were reviewed in QuPath."
+    from pleo_stage.reports.review import review as write_review
+
+    return write_review(files, out, settings)
+
+# %% ../nbs/lib/commands.ipynb #efed0f07
+def case(
+    model: PathLike,
+    slides: PathLike | Iterable[PathLike],
+    out: PathLike,
+    settings: Settings = DEFAULTS,
+    mpp: float | None = None,
+    encoder: str | None = None,
+    marks: PathLike | None = None,
+    labels: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    replace: bool = False,
+) -> dict[str, Any]:
+    "Write `report.html` and `case.json` for one patient in `out`, and return what `case.json` holds."
+    from pleo_stage.case_analysis import case_of_slides
+    from pleo_stage.clinical.targets import read_for_testing
+    from pleo_stage.core.outputs import claim
+    from pleo_stage.nuclei.given import gather
+    from pleo_stage.reports.case import write_case_report
+    from pleo_stage.slides.reading import find_slides
+    from pleo_stage.stage.model import load_model
+
+    out = as_path(out).absolute()
+    loaded = load_model(model)
+    given = gather(find_slides(as_paths(slides), mpp, out=out), marks, out=out)
+    known = read_for_testing(labels, loaded.target, columns, "none", required=False) if labels else None
+    with claim(out, "case", ["report.html"]):
+        found = case_of_slides(loaded, given, known, out, settings, encoder, replace)
+        write_case_report(found)
+    return found.summary()
+
+# %% ../nbs/lib/commands.ipynb #fd6232cc
+def public(data: PathLike, out: PathLike, only: str | Iterable[str] = ()) -> None:
+    "Write the results on the public sets in `data` to `out`: all of them, or the parts named."
+    from pleo_stage.public.results import rebuild
+
+    rebuild(as_path(data), as_path(out), [only] if isinstance(only, str) else list(only))

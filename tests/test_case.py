@@ -10,8 +10,8 @@ from helpers import read_text_table, tissue, write_qupath, write_tiff
 
 import pleo_stage as ps
 from pleo_stage import commands
+from pleo_stage.commands import case, grade, nuclei
 from pleo_stage.files import InputError
-from pleo_stage.nuclei_command import case, grade, nuclei
 from pleo_stage.study.case_steps import added_value_step, cases_step, grading_step
 from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
 

@@ -38,7 +38,7 @@ def recomputed(monkeypatch):
     ("module", "function", "steps"),
     [
         ("core.threads", "share_cores", set()),
-        ("nets.encoders", "batch_size", {"features"}),
+        ("nets.cpu_resnets", "quickest_encoder", {"features"}),
         ("slides.tiling", "read_patches", {"features"}),
         ("slides.tiling", "grid_patches", {"tiling"}),
         ("clinical.cohorts", "pair_slides", {"model"}),

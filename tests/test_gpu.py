@@ -10,6 +10,7 @@ from helpers import tissue
 from pretend_gpu import pretend_gpu
 
 from pleo_stage import commands
+from pleo_stage.commands import nuclei
 from pleo_stage.files import shipped
 from pleo_stage.nets.encoder_lookup import find_encoder
 from pleo_stage.nets.encoders import Encoder
@@ -19,7 +20,6 @@ from pleo_stage.nuclei.compact_lessons import from_outlines
 from pleo_stage.nuclei.compact_training import train_compact
 from pleo_stage.nuclei.segmentation_scores import paired_dots
 from pleo_stage.nuclei.training_sets import Example
-from pleo_stage.nuclei_command import nuclei
 from pleo_stage.settings import AttributeSettings, FinetuneSettings, MilSettings, StudySettings, load_settings
 from pleo_stage.slides import batch
 from pleo_stage.stage import extract, mil

@@ -17,7 +17,7 @@ PARTS = [
     {"reports"},
     {"study", "runner"},
     {"public"},
-    {"commands", "nuclei_command", "case_command", "cli"},
+    {"commands", "cli"},
 ]
 ROW = {part: row for row, parts in enumerate(PARTS) for part in parts}
 

@@ -17,10 +17,10 @@ import tifffile
 from helpers import read_text_table, write_bounded, write_qupath, write_tiff
 
 import pleo_stage as ps
+from pleo_stage.commands import grade, nuclei
 from pleo_stage.files import InputError
 from pleo_stage.nuclei import exports, labelling, sampling, scored_area
 from pleo_stage.nuclei.segmentation_scores import paired_dots
-from pleo_stage.nuclei_command import grade, nuclei
 from pleo_stage.reports.page import Report
 from pleo_stage.slides.annotations import ellipse
 from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
@@ -336,7 +336,7 @@ def test_patients_are_pooled_across_runs_and_get_the_panels_grade(tmp_path):
 
 
 def test_grade_does_not_import_torch(slide, tmp_path):
-    script = "import sys; from pleo_stage.nuclei_command import grade; grade(*sys.argv[1:]); print(*sys.modules)"
+    script = "import sys; from pleo_stage.commands import grade; grade(*sys.argv[1:]); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script, slide, tmp_path / "out"], capture_output=True, text=True)
     assert "onnxruntime" in done.stdout.split(), done.stderr
     assert "torch" not in done.stdout.split()

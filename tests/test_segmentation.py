@@ -9,6 +9,7 @@ from helpers import cli, read_text_table, write_qupath, write_tiff
 from PIL import Image
 from scipy.spatial import KDTree
 
+from pleo_stage.commands import nuclei
 from pleo_stage.files import InputError
 from pleo_stage.nets.weights import save_weights
 from pleo_stage.nuclei import segmentation
@@ -19,7 +20,6 @@ from pleo_stage.nuclei.segmentation_scores import paired_dots, panoptic_quality
 from pleo_stage.nuclei.segmenters import find_segmenter, load_segmenter
 from pleo_stage.nuclei.stitch import stitch_image
 from pleo_stage.nuclei.training_sets import read_m2c, read_masks
-from pleo_stage.nuclei_command import nuclei
 from pleo_stage.settings import NucleiSettings, StudySettings, load_settings
 from pleo_stage.slides.annotations import ellipse
 from pleo_stage.slides.reading import find_slides

@@ -28,6 +28,7 @@ from ..slides.tiling import Tiling, read_patches, tile_slide
 from .features import Identity, require_same, write_features
 
 if TYPE_CHECKING:
+    from pleo_stage.nets.cpu_resnets import CpuResNet
     from pleo_stage.nets.encoders import Encoder
 
 # %% auto #0
@@ -65,16 +66,16 @@ class Extractor:
         return about | shaping | {"stain_reference": [list(part) for part in self.reference], "location": location}
 
 # %% ../../nbs/lib/stage/extract.ipynb #b534f9f7
-_loaded: dict[tuple[str, ...], Encoder] = {}
+_loaded: dict[tuple[str, ...], Encoder | CpuResNet] = {}
 
 
-def _encoder(extractor: Extractor, device: str) -> Encoder:
-    from pleo_stage.nets.encoders import Encoder
+def _encoder(extractor: Extractor, device: str) -> Encoder | CpuResNet:
+    from pleo_stage.nets.cpu_resnets import quickest_encoder
 
     with NETWORK_TURN:
         if (key := (extractor.encoder.digest, device, extractor.settings.precision)) not in _loaded:
             _loaded.clear()
-            _loaded[key] = Encoder(extractor.encoder).frozen(*key[1:])
+            _loaded[key] = quickest_encoder(extractor.encoder, device, extractor.settings.precision)
         return _loaded[key]
 
 
@@ -83,7 +84,7 @@ def _prepare(extractor: Extractor, device: str) -> int:
     return feeders(device)
 
 
-def _encode(encoder: Encoder, patches: np.ndarray) -> np.ndarray:
+def _encode(encoder: Encoder | CpuResNet, patches: np.ndarray) -> np.ndarray:
     with NETWORK_TURN:
         return encoder.encode(patches)
 
@@ -101,12 +102,8 @@ def _geometry(slide: Slide, settings: FeatureSettings) -> dict[str, Any]:
 
 # %% ../../nbs/lib/stage/extract.ipynb #184cf0ae
 def _bag(extractor: Extractor, slide: Slide, tiling: Tiling, device: str) -> np.ndarray:
-    from pleo_stage.nets.encoders import batch_size
-
     encoder = _encoder(extractor, device)
-    batches = read_patches(
-        slide, tiling, extractor.settings, extractor.reference, batch=batch_size(encoder.mean.device)
-    )
+    batches = read_patches(slide, tiling, extractor.settings, extractor.reference, batch=encoder.batch_size)
     return np.concatenate([_encode(encoder, batch) for batch in batches])
 
 
