@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
+import pleo_stage as ps
 from pleo_stage.core.palette import UNMATCHED, as_rgb, class_colours
 from pleo_stage.core.plots import Evidence, curves, panels
 from pleo_stage.files import InputError, is_our_page
@@ -426,6 +427,56 @@ def test_in_jupyter_blocks_show_and_a_cell_replaces_its_own(sent, view, tmp_path
     (tmp_path / "cell.html").write_text(f"<meta charset=utf-8>{output}", encoding="utf-8")
     frame = visit(tmp_path / "cell.html").frame_locator("iframe")
     assert frame.locator(".field .about").inner_text().startswith("Field 1") and "The slide" in output
+
+
+def test_the_evaluation_of_a_thousand_patients(tmp_path, visit):
+    rng = np.random.default_rng(0)
+    stages = np.array(["I", "II", "III"])
+    truth = rng.integers(3, size=1000)
+    p = rng.dirichlet([2, 2, 2], 1000) * 0.8 + 0.2 * np.eye(3)[truth]
+    patients = pd.DataFrame(p, columns=[f"p_{stage}" for stage in stages])
+    patients.insert(0, "patient_id", [f"P{number}" for number in range(1000)])
+    patients.assign(predicted=stages[p.argmax(1)], stage=stages[truth]).to_csv(tmp_path / "p.csv", index=False)
+    ps.commands.evaluate(tmp_path / "p.csv", tmp_path / "out")
+    page = visit(tmp_path / "out/report.html", 768)
+    wrong = (p.argmax(1) != truth).sum()
+    assert f"{1000 - wrong} of 1,000" in page.inner_text("h1 + .lead") and not overflows(page)
+    assert page.locator("tr.mistake").count() == wrong
+    assert set(patients.patient_id) <= set(" ".join(printed(page, tmp_path)).split())
+
+
+def test_a_case_of_several_slides_leads_from_the_map_to_the_nuclei(tmp_path, visit):
+    quick = ps.load_settings(
+        study={"resamples": 100},
+        features={"encoder": "resnet18", "patch_px": 32},
+        mil={"epochs": 2, "folds": 2, "holdout": 0},
+    )
+    for number in range(18):
+        write_slide(tmp_path / f"slides/P{number}.svs", tissue(64, seed=number, tumour=0.15 + 0.3 * (number % 3)), 4.0)
+    labels = pd.DataFrame({"patient_id": [f"P{number}" for number in range(18)], "stage": [1, 2, 3] * 6})
+    labels.to_csv(tmp_path / "labels.csv", index=False)
+    ps.commands.features(tmp_path / "slides", tmp_path / "features", quick)
+    ps.commands.train(tmp_path / "features", tmp_path / "labels.csv", tmp_path / "model", quick)
+    slides = tmp_path / "St. Mary" / "Smith, Jane 1961"
+    for seed in (1, 2):
+        write_slide(slides / f"x_{seed}.svs", tissue(640, mpp=0.5, seed=seed, tumour=0.6, nest_um=70), 0.5)
+    (slides / "x_bad.svs").write_text("not a slide")
+    ps.commands.case(tmp_path / "model", slides, tmp_path / "out")
+
+    page = visit(tmp_path / "out/report.html", 768)
+    assert "x_bad" in page.inner_text("body") and not overflows(page)
+    for path in [tmp_path / "out/report.html", *(tmp_path / "out/report").glob("*.csv")]:
+        assert "Smith, Jane" not in path.read_text()
+    for name in ("x_1", "x_2"):
+        page.select_option("select.slide", label=name)
+        assert page.locator(".overview .patch").count() > 0
+        nuclei = ps.read_nuclei(tmp_path / f"out/nuclei/{name}.nuclei.parquet").table
+        nearest = nuclei.loc[np.hypot(nuclei.x - 320, nuclei.y - 320).idxmin()]
+        page.mouse.click(*point_in(page.locator(".overview"), nearest.x, nearest.y))
+        page.mouse.move(*point_in(page.locator(".field"), nearest.x, nearest.y))
+        told = page.inner_text(".tip")
+        assert told.startswith(f"{nearest.label}\n") and f"class from: {nearest.label_source}" in told
+        assert float(re.search(r"area \(µm²\): ([\d.]+)", told)[1]) == pytest.approx(nearest.area_um2, abs=0.5)
 
 
 def test_every_report_of_the_demo_is_whole(demo, visit):

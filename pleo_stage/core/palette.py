@@ -11,8 +11,7 @@ from collections.abc import Iterable
 
 # %% auto #0
 __all__ = ['PALETTE', 'GREY', 'UNKNOWN', 'OTHER', 'TISSUE_PALETTE', 'TUMOUR_OUTLINE', 'DRAWN_REGION', 'LEFT_OUT', 'UNMATCHED',
-           'TOWARDS', 'AGAINST', 'ATTENTION_COLOURS', 'colours_for', 'as_rgb', 'class_colours', 'evidence_colours',
-           'attention_band', 'scale_bar_um']
+           'TOWARDS', 'AGAINST', 'colours_for', 'as_rgb', 'class_colours', 'evidence_colours', 'scale_bar_um']
 
 # %% ../../nbs/lib/core/palette.ipynb #729d2297
 PALETTE = (
@@ -80,18 +79,6 @@ def evidence_colours(values: Iterable[float], full_scale: float) -> list[str]:
         mixed = bytes(round(255 + strength * (part - 255)) for part in full)
         colours.append(f"#{mixed.hex().upper()}")
     return colours
-
-# %% ../../nbs/lib/core/palette.ipynb #b21fb6bf
-_ATTENTION_STEPS = (0.5, 1, 2, 4)
-ATTENTION_COLOURS = {
-    "attention under 0.5": "#440154", "attention 0.5 to 1": "#3B528B", "attention 1 to 2": "#21918C",
-    "attention 2 to 4": "#5EC962", "attention over 4": "#FDE725",
-}  # fmt: skip
-
-
-def attention_band(ratios: Iterable[float]) -> list[str]:
-    "The band of each ratio."
-    return [list(ATTENTION_COLOURS)[sum(ratio >= step for step in _ATTENTION_STEPS)] for ratio in ratios]
 
 # %% ../../nbs/lib/core/palette.ipynb #3f84900a
 def scale_bar_um(width_um: float) -> tuple[float, str]:

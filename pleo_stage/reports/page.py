@@ -62,7 +62,6 @@ class Page:
         self.generated = generated
         self.provenance: dict[str, str] = {}
         self.terms: dict[str, str] = {}
-        self.summary: dict[str, str] = {}
         self._blocks = BlocksByCell()
 
     @property
@@ -76,10 +75,8 @@ class Page:
     def _texts(self, kind: str) -> list[str]:
         return list(dict.fromkeys(block["text"] for block in self.blocks if block["kind"] == kind))
 
-    def add(self, block: Any, **_: Any) -> None:
+    def add(self, block: Block) -> None:
         "Add a block of the template, and show it if this is a notebook."
-        if isinstance(block, str):
-            return
         self._blocks.add(block)
         show(block)
 
@@ -93,9 +90,9 @@ class Page:
     def heading(self, text: str) -> None:
         self._say("heading", text)
 
-    def text(self, text: str, kind: str = "text") -> None:
+    def text(self, text: str) -> None:
         "A paragraph."
-        self._say(kind, text)
+        self._say("text", text)
 
     def note(self, text: str) -> None:
         "A caution."

@@ -26,8 +26,7 @@ from ..slides.thumbnails import small_jpeg
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'VIEWER_BYTES', 'MOST_SLIDES', 'OVERLAY_HELP', 'MAP_HELP', 'Layer', 'Place', 'SlideView', 'slide_viewer',
-           'map_viewer', 'overlay_viewer']
+__all__ = ['log', 'VIEWER_BYTES', 'MOST_SLIDES', 'Layer', 'Place', 'SlideView', 'slide_viewer', 'map_viewer']
 
 # %% ../../nbs/lib/reports/viewers.ipynb #3e94d2ce
 class Layer(NamedTuple):
@@ -353,12 +352,3 @@ def map_viewer(
         "limits": "" if left > 0 else f"To stay within {VIEWER_BYTES / 1e6:g} MB, not every point has its picture.",
         "help": "Point at or tap a dot to see what it is.",
     }
-
-# %% ../../nbs/lib/reports/viewers.ipynb #af417bae
-OVERLAY_HELP = ""
-MAP_HELP = ""
-
-
-def overlay_viewer(rgb: Any, mpp: float, rings: Any, labels: Any, colours: Any, fill: float = 0.15) -> Block:
-    "Being replaced by `slide_viewer`."
-    return {"kind": "text", "text": "This report has not moved to slide_viewer yet."}
