@@ -41,7 +41,7 @@ def test_magnification_alone_is_no_scale(tmp_path):
 
 
 def test_scale_wins_over_magnification_with_a_warning(tmp_path, caplog):
-    assert Slide(aperio(tmp_path / "a.svs", "AppMag = 20|MPP = 0.21")).mpp == pytest.approx(0.21)
+    assert ps.open_slide(aperio(tmp_path / "a.svs", "AppMag = 20|MPP = 0.21")).mpp == pytest.approx(0.21)
     assert "says 20x" in caplog.text
 
 

@@ -280,7 +280,7 @@ def _with_regions(parts: pd.DataFrame, region_classes: Mapping[str, str] | None)
     return pd.concat([marks, regions]).sort_index()
 
 # %% ../../nbs/lib/slides/annotations.ipynb #89470710
-_NEVER_MARKS = {"our detection": "were written by pleo_stage", "tile": "are tiles"}
+_NEVER_MARKS = {"our detection": "pleo_stage's own detections are never marks", "tile": "tiles are never marks"}
 
 
 def _sorted_out(objects: list[Drawn], mpp: float, classes: Mapping[str, str] | None) -> tuple[pd.DataFrame, Counter]:
@@ -293,10 +293,10 @@ def _sorted_out(objects: list[Drawn], mpp: float, classes: Mapping[str, str] | N
     table = _with_regions(parts, classes)
     detected = table.object_type == "detection"
     if (~detected & (table.label != "") & table.kind.isin(_MARK_KINDS)).any():
-        reason = "are detections, in a file whose annotations mark nuclei"
+        reason = "detections are not marks where annotations mark nuclei"
         unused = detected
     else:
-        reason = "are detections without a class"
+        reason = "detections without a class are not marks"
         unused = detected & (table.label == "")
     passed_over[reason] = table.object[unused].nunique()
     return table[~unused], +passed_over
@@ -359,7 +359,7 @@ def read_annotations(
             table, passed_over = _sorted_out(list(_objects(path, slide)), slide.mpp, region_classes)
         tables.append(table)
         for reason, count in passed_over.items():
-            notes.append(f"{path.name}: {counted(count, 'object')} not used. Objects that {reason} are not marks.")
+            notes.append(f"{path.name}: {counted(count, 'object')} not used, because {reason}.")
         if table.empty and not passed_over:
             notes.append(f"{path.name} holds no marks for this slide.")
     columns = ["label", "kind", "name", "role", "geometry"]

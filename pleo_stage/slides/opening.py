@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import html
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -29,8 +30,10 @@ if TYPE_CHECKING:
 
     from pleo_stage.slides.tumour import Tumour
 
+log = logging.getLogger("pleo_stage")
+
 # %% auto #0
-__all__ = ['checked_region', 'Tissue', 'Patches', 'NotebookSlide', 'open_slide']
+__all__ = ['log', 'checked_region', 'Tissue', 'Patches', 'NotebookSlide', 'open_slide']
 
 # %% ../../nbs/lib/slides/opening.ipynb #9ae8edc2
 _FIGURE_INCHES = 7.0
@@ -159,6 +162,12 @@ _THUMBNAIL_READ_PX = 800
 
 class NotebookSlide(Slide):
     "An open slide that can draw itself, and find its tissue, its patches and its tumour."
+
+    def note(self, sentence: str) -> None:
+        "There is no status table here, so a remark is also printed."
+        if sentence not in self.notes:
+            log.warning(f"{self.file.slide_id}: {sentence}")
+        super().note(sentence)
 
     def plot(self, region: Iterable[float] | None = None) -> Figure:
         "The slide, or the `region` (x, y, width, height) in level-0 pixels."

@@ -6,12 +6,11 @@
 from __future__ import annotations
 
 import io
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 import cv2
@@ -33,11 +32,8 @@ from pleo_stage.slides.formats import (
 from .levels import Level
 from .stain_check import JUDGED_FROM_PX, why_not_he
 
-log = logging.getLogger("pleo_stage")
-
 # %% auto #0
-__all__ = ['log', 'PLAUSIBLE_MPP', 'LEVEL_TOLERANCE', 'MAX_SIDE_PX', 'MAX_SIDE_MM', 'OVERVIEW_MPP', 'SlideFile', 'find_slides',
-           'Slide']
+__all__ = ['PLAUSIBLE_MPP', 'LEVEL_TOLERANCE', 'MAX_SIDE_PX', 'MAX_SIDE_MM', 'OVERVIEW_MPP', 'SlideFile', 'find_slides', 'Slide']
 
 # %% ../../nbs/lib/slides/reading.ipynb #651f5b4d
 @dataclass(frozen=True)
@@ -130,11 +126,6 @@ def _profile_name(icc_profile: bytes | None) -> str:
     except ImageCms.PyCMSError:
         return "unreadable"
 
-
-@cache
-def _say_once(message: str) -> None:
-    log.warning(message)
-
 # %% ../../nbs/lib/slides/reading.ipynb #9a548dd6
 LEVEL_TOLERANCE = 1.02
 MAX_SIDE_PX = 1_000_000
@@ -182,10 +173,9 @@ class Slide:
         return doubts
 
     def note(self, sentence: str) -> None:
-        "Say something about this slide on the console, and keep it in `notes`."
+        "Keep a remark on this slide for its row of the status table."
         if sentence not in self.notes:
             self.notes.append(sentence)
-            _say_once(f"{self.file.slide_id}: {sentence}")
 
     def __reduce__(self) -> tuple:
         return type(self), (self.file,)
