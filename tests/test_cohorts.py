@@ -197,6 +197,11 @@ def test_a_stage_that_is_kept_against_its_tnm_or_unchecked_is_named(tmp_path):
     assert "TCGA-AB-0001 (stage II with T1c N1mi)" in cohort.notes[1]
 
 
+def test_a_column_that_only_has_the_name_of_a_category_excludes_nobody(tmp_path):
+    cohort = cohort_of(tmp_path, "N,patient_id,stage\n" + "".join(f"{n},P{n},I\n" for n in range(1, 10)))
+    assert len(cohort.included) == 9 and "cannot all be read" in cohort.notes[0]
+
+
 def test_metastasis_as_yes_or_no(tmp_path):
     header = "Slide number,T,N,Distant metastasis yes/no\n"
     assert cohort_of(tmp_path, header + "1,2,0,No\n2,2,0,y\n").patients.excluded.tolist() == ["", "stage IV"]

@@ -184,6 +184,9 @@ def _staged(table: pd.DataFrame, is_named: bool, path: Path, notes: list[str]) -
 
     checked = cells[recorded]
     readable = checked.apply(lambda column: column.map(lambda text: _readable(text, column.name[1].lower())))
+    for column in _TNM:  # a column `N` may number the rows, and `M` may mark the men
+        if (readable[column] != checked[column]).sum() > (readable[column] != "").sum():
+            readable[column] = ""
     unread = (readable != checked).any(axis=1)
     if unread.any():
         notes.append(
@@ -195,7 +198,7 @@ def _staged(table: pd.DataFrame, is_named: bool, path: Path, notes: list[str]) -
         if setting := possible & (NOT_STUDIED.keys() - {"", "0", "IV"}):
             stage[line] = setting.pop()
         elif stage[line] not in possible:
-            stated = [name + cell if cell[0].isdigit() else cell for name, cell in checked.loc[line].items() if cell]
+            stated = [name + cell if cell[0].isdigit() else cell for name, cell in readable.loc[line].items() if cell]
             against[line] = f"stage {stage[line]} with {' '.join(stated)}"
     return table.assign(stage=stage, against_tnm=pd.Series(against, dtype=str).reindex(table.index, fill_value=""))
 

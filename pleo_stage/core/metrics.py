@@ -137,11 +137,16 @@ class Ranking:
         return np.take_along_axis(found, np.transpose(rows), axis=0) / found[-1]
 
 
+_MOST_DRAWS_FOR_A_BAND = 4_000_000  # beyond this the band is hardly wider than its curve
+_FEWEST_FOR_A_BAND = 64
+
+
 def roc_band(
     is_class: np.ndarray, scores: np.ndarray, grid: np.ndarray, seed: int = 0, resamples: int = 400
 ) -> np.ndarray:
     "The ROC curve on `grid`, and the lower and upper edges of its 95% band: (3, len(grid))."
     ranking = Ranking(is_class, scores)
+    resamples = min(resamples, max(_FEWEST_FOR_A_BAND, _MOST_DRAWS_FOR_A_BAND // len(scores)))
     curves = np.hstack([ranking.roc(counts, grid) for counts in stratified_counts(is_class, resamples, seed)])
     curve = ranking.roc(np.ones((len(scores), 1), np.int32), grid)
     return np.vstack([curve.T, np.quantile(curves, [_TAIL, 1 - _TAIL], axis=1)])

@@ -9,12 +9,14 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..files import InputError, atomic, some
@@ -37,12 +39,12 @@ _MISSING = {
 
 def plain(name: str) -> str:
     "A name in lower case, without spaces or punctuation."
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def quoted(text: str) -> str:
     "A cell's text for a message, cut short if it is long."
-    return f"'{text}'" if len(text) <= _QUOTED_CHARACTERS else f"'{text[:_QUOTED_CHARACTERS]}...'"
+    return repr(text if len(text) <= _QUOTED_CHARACTERS else text[:_QUOTED_CHARACTERS] + "...")
 
 
 def _place(path: Path, table: pd.DataFrame, label: Any) -> str:
@@ -189,28 +191,56 @@ def read_table(
         raise InputError(f"{path} cannot be read ({error}). Save it as 'CSV UTF-8' or as .xlsx.") from None
 
 # %% ../../nbs/lib/core/tables.ipynb #968136e7
+_NUMBER = r"[-+]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?"
+_GROUPED = re.compile(
+    r"[-+]?[1-9][0-9]{0,2}(?P<mark>[ ,.'])[0-9]{3}(?P<more>(?:(?P=mark)[0-9]{3})*)"
+    r"(?P<fraction>(?!(?P=mark))[.,][0-9]+)?"
+)
+
+
+def _ungrouped(text: str) -> str:
+    "A number without the marks between its thousands, if they cannot be anything else."
+    text = unicodedata.normalize("NFKC", text).replace("−", "-")
+    match = _GROUPED.fullmatch(text)
+    if match and (match["more"] or match["fraction"] or match["mark"] in " '"):
+        return text.replace(match["mark"], "")
+    return text
+
+
+def _tidied(cells: pd.Series) -> pd.Series:
+    "`cells`, with missing ones empty and numbers ungrouped."
+    text = cells.astype(str)
+    is_unusual = ~text.str.fullmatch(_NUMBER)
+    text[is_unusual] = text[is_unusual].map(lambda cell: "" if is_missing(cell) else _ungrouped(cell)).astype(str)
+    return text
+
+
 def is_number(cells: pd.Series) -> pd.Series:
     "Which text cells hold a number."
-    return cells.str.fullmatch(r"[-+−]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?").astype(bool)
+    return _tidied(cells).str.fullmatch(_NUMBER).astype(bool)
 
 
 def numbers(table: pd.DataFrame, column: str, path: Path) -> pd.Series:
-    "A text column as floats, with NaN where it is empty."
-    text = table[column].mask(table[column].map(is_missing).astype(bool), "")
-    doubtful = text.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}")
-    if doubtful.any() and not (text.str.contains(",") & ~doubtful & ~text.str.contains(".", regex=False)).any():
-        line = doubtful.idxmax()
-        raise InputError(
-            f"{_place(path, table, line)}: the comma in {column} '{text[line]}' is ambiguous. Use a decimal point."
-        )
-    cleaned = text.str.replace(",", ".").str.replace("−", "-")
-    valid = is_number(text)
-    if (bad := ~valid & (text != "")).any():
+    "A text column as floats, with NaN where it is missing."
+    cells = table[column]
+    text = _tidied(cells)
+    values = text.str.replace(",", ".").where(text.str.fullmatch(_NUMBER), "nan").astype(float)
+    if (bad := (text != "") & ~np.isfinite(values)).any():
         line = bad.idxmax()
         raise InputError(
-            f"{_place(path, table, line)}: {column} is {quoted(text[line])}, which is not a number. Correct the cell."
+            f"{_place(path, table, line)}: {column} is {quoted(cells[line])}, which is not a number. Correct the cell."
         )
-    return cleaned.where(valid, "nan").map(float).astype(float)
+    may_be_thousands = text.str.fullmatch(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+    has_comma = text.str.contains(",")
+    has_decimal_commas = (has_comma & ~may_be_thousands).any()
+    doubtful = may_be_thousands & (~has_comma if has_decimal_commas else has_comma)
+    if doubtful.any():
+        line = doubtful.idxmax()
+        raise InputError(
+            f"{_place(path, table, line)}: {column} {quoted(cells[line])} is ambiguous. Write the column with decimal "
+            "points, and with no marks between thousands."
+        )
+    return values
 
 # %% ../../nbs/lib/core/tables.ipynb #2fd5a75b
 def parse_column(table: pd.DataFrame, columns: list[str], parse: Callable[..., Any], path: Path) -> pd.Series:

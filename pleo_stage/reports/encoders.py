@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from ..core.metrics import BY_CLASS, METRICS, estimate, resamples_used
 from ..core.palette import PALETTE
-from ..core.plots import confusion, panels, state
+from ..core.plots import confusion, panels, state, styled
 from ..files import counted
 from ..nets.encoder_lookup import find_encoder
 from .page import Report, interval
@@ -122,6 +122,7 @@ def _finding(candidates: Candidates) -> str:
     return " ".join(sentences)
 
 
+@styled()
 def _comparison(candidates: Candidates) -> Figure:
     figure, (ax,) = panels(size=(7.6, 3.4))
     for number, candidate in enumerate(candidates.all):

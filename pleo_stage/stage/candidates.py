@@ -105,7 +105,7 @@ class Candidates:
 
     def plot(self) -> Figure:
         "The losses by epoch. A ring marks the epoch that is kept."
-        from pleo_stage.core.plots import panels, state
+        from pleo_stage.core.plots import panels, state, styled
 
         figure, axes = panels(2, size=(4.2, 3.2))
         for ax, part in zip(axes, ["training", "validation"], strict=True):
@@ -118,7 +118,8 @@ class Candidates:
             ax.set(xlabel="Epoch", ylabel=f"{part.capitalize()} loss")
             ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
             state(ax, f"n = {len(own):,} patches of {own.patient_id.nunique()} patients")
-        axes[0].legend()
+        with styled():
+            axes[0].legend()
         return figure
 
     def __repr__(self) -> str:
