@@ -118,7 +118,7 @@ def test_any_target_goes_from_bags_to_a_report(bags, tmp_path, name):
     if target.kind == "survival":
         assert metrics.metric[0] == "c_index" and value.c_index > 0.6
         assert value.c_index == pytest.approx(concordance_index(new.time, -new.risk, new.event))
-        assert f"{new.event.sum():.0f} events" in (tmp_path / "out/report.html").read_text()
+        assert f"{new.event.sum():.0f} of whom had the event" in (tmp_path / "out/report.html").read_text()
         return
     new = new[new[target.name] != ""]
     truth = pd.get_dummies(new[target.name])[list(target.classes)]

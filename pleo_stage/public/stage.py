@@ -6,11 +6,14 @@
 from __future__ import annotations
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import pandas as pd
 
@@ -20,9 +23,13 @@ from ..core.metrics import across_folds, all_metrics, share_interval
 from ..core.progress import progress
 from ..core.splits import deal_folds
 from ..core.tables import write_csv
-from ..nuclei.training_sets import Tables
+from ..nets.encoder_lookup import find_encoder
+from ..nets.encoders import Encoder
+from ..nuclei.training_sets import Example, Tables, read_m2c, read_masks, read_nuinsseg, read_tnbc
 from ..settings import MilSettings, StudySettings
+from ..slides.stain import fit_stain, normalise
 from ..stage.bags import Bags, gather_bags, split_patients
+from ..stage.familiarity import Familiarity, Tissue, limits_of
 from ..stage.features import find_features
 from ..stage.model import StageModel
 from ..stage.outcomes import Outcome
@@ -32,7 +39,7 @@ from ..stage.training import train_model
 
 # %% auto #0
 __all__ = ['OUTER_FOLDS', 'DELETED_SHARE', 'Spoil', 'SPOILT', 'ENDPOINTS', 'tcga_bags', 'across_sites', 'deletion_effects',
-           'shares', 'staging_results', 'joined_labels', 'endpoint_results', 'published_results']
+           'shares', 'staging_results', 'joined_labels', 'endpoint_results', 'organ_results', 'published_results']
 
 # %% ../../nbs/lib/public/stage.ipynb #8fcb1f94
 OUTER_FOLDS = 5
@@ -219,7 +226,7 @@ def joined_labels(data: Path) -> pd.DataFrame:
     return slides.join(pd.concat(more, axis=1), on="patient_id")
 
 
-def endpoint_results(data: Path, repeats: int = 2) -> Tables:
+def endpoint_results(data: Path, repeats: int = 1) -> Tables:
     "For each of the `ENDPOINTS`: the slide, the clinical columns, and both, on folds of whole sites."
     scores = {}
     patients = []
@@ -247,6 +254,57 @@ def endpoint_results(data: Path, repeats: int = 2) -> Tables:
         "patients": pd.DataFrame(patients, columns=["endpoint", "patients", "sites", "outcomes", "clinical columns"]),
         "review": pd.concat(reviews, names=["endpoint", None]).reset_index(level=0),
     }
+
+# %% ../../nbs/lib/public/stage.ipynb #0406edd7
+_FIELD_MPP = 0.5
+_PATCH_PX = 224
+_PATCHES_A_BAG = 4
+
+
+def _field_bags(examples: list[Example], key: Callable[[Example], str], encoder: Encoder) -> dict[str, np.ndarray]:
+    "For each value of `key`: the features of the first few patches of its images."
+    patches = defaultdict(list)
+    for example in examples:
+        shrink = example.mpp / _FIELD_MPP
+        rgb = cv2.resize(example.rgb, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
+        rows, columns = (range(0, side - _PATCH_PX + 1, _PATCH_PX) for side in rgb.shape[:2])
+        patches[key(example)] += [rgb[y : y + _PATCH_PX, x : x + _PATCH_PX] for y in rows for x in columns]
+    stacks = {name: np.stack(each[:_PATCHES_A_BAG]) for name, each in patches.items() if each}
+    return {name: encoder.encode(normalise(rgb, "slide", slide_stain=fit_stain(rgb))) for name, rgb in stacks.items()}
+
+
+def _familiarity_of(bags: dict[str, np.ndarray]) -> Familiarity:
+    folds = dict(zip(bags, deal_folds(list(bags), OUTER_FOLDS), strict=True))
+    measured = []
+    for fold in range(OUTER_FOLDS):
+        tissue = Tissue.fit(bag for name, bag in bags.items() if folds[name] != fold)
+        measured += [tissue.measure(bag) for name, bag in bags.items() if folds[name] == fold]
+    return Familiarity(Tissue.fit(bags.values()), limits_of(np.array(measured)))
+
+
+def organ_results(data: Path) -> Tables:
+    "The share of each kind of tissue that is unfamiliar, after training on breast."
+    encoder = Encoder(find_encoder("resnet18")).frozen()
+    patient = attrgetter("patient_id")
+    breast = _field_bags(read_m2c(data / "brca_m2c"), patient, encoder)
+    others = {
+        "breast, another country (TNBC)": _field_bags(read_tnbc(data / "tnbc"), patient, encoder),
+        "colon (CoNSeP)": _field_bags(read_masks(data / "consep"), attrgetter("name"), encoder),
+        "23 other organs (NuInsSeg)": _field_bags(read_nuinsseg(data / "nuinsseg"), patient, encoder),
+    }
+    sites = {patient_id: patient_id.split("-")[1] for patient_id in breast}
+    flags = defaultdict(list)
+    for site in sorted(set(sites.values())):
+        familiarity = _familiarity_of({name: bag for name, bag in breast.items() if sites[name] != site})
+        unseen = {name: bag for name, bag in breast.items() if sites[name] == site}
+        for kind, bags in ({"breast, an unseen hospital (BRCA-M2C)": unseen} | others).items():
+            flags[kind] += [{"site": site, "bag": name, "flag": bool(familiarity(bag))} for name, bag in bags.items()]
+    rows = []
+    for kind, tried in flags.items():
+        table = pd.DataFrame(tried)
+        by_site = table.groupby("site").flag.mean()
+        rows.append([kind, table.bag.nunique(), table.flag.mean(), by_site.min(), by_site.max()])
+    return {"unfamiliar": pd.DataFrame(rows, columns=["tissue", "bags", "flagged", "least of 3", "most of 3"])}
 
 # %% ../../nbs/lib/public/stage.ipynb #6cd3ab4e
 _PAPER_THRESHOLDS = (0.387, 0.290, 0.374)

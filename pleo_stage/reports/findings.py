@@ -8,7 +8,6 @@ from __future__ import annotations
 import numpy as np
 
 from ..core.metrics import Estimate
-from ..files import counted
 from ..stage.predictions import outcome_name
 from ..stage.scoring import Scored
 
@@ -20,7 +19,11 @@ __all__ = ['CHANCE', 'FEW_EVENTS', 'MAIN_METRICS', 'with_interval', 'calls_sente
 CHANCE = 0.5
 FEW_EVENTS = 30
 MAIN_METRICS = {"roc_auc": "ROC AUC", "c_index": "C-index"}
-_SIMPLER = {"bag size": "the amount of tissue alone", "mean features": "a plain regression on the average patch"}
+_SIMPLER = {
+    "bag size": "the amount of tissue alone",
+    "mean features": "a plain regression on the average patch",
+    "clinical alone": "the clinical columns without the slide",
+}
 
 
 def with_interval(found: Estimate, signed: bool = False) -> str:
@@ -32,29 +35,29 @@ def with_interval(found: Estimate, signed: bool = False) -> str:
 def calls_sentence(scored: Scored, who: str) -> str:
     "How many patients the model got right; for survival, how many events there were."
     if scored.is_survival:
-        events = counted(scored.truth.sum(), "event")
-        return f"The model predicted the risk of {len(scored):,} {who}, among whom there came {events}."
+        return f"The model predicted the risk of {len(scored):,} {who}, {scored.truth.sum():,} of whom had the event."
     right = scored.truth == scored.called
-    sentence = (
-        f"The model named the right {outcome_name(scored.target)} for {right.sum():,} of {len(scored):,} {who}, "
-        f"against {np.bincount(scored.truth).max():,} by always guessing the commonest"
-    )
+    guessed = np.bincount(scored.truth).max()
+    sentence = f"The model named the right {outcome_name(scored.target)} for {right.sum():,} of {len(scored):,} {who}, "
+    if right.sum() < guessed:
+        sentence += f"fewer than the {guessed:,} by always guessing the commonest, which never finds a rarer class"
+    else:
+        sentence += f"against {guessed:,} by always guessing the commonest"
     if scored.target.kind != "binary":
         return f"{sentence}."
     negative, positive = (
         f"{right[scored.truth == number].sum():,} of {(scored.truth == number).sum():,} who are {name}"
         for number, name in enumerate(scored.target.classes)
     )
-    return f"{sentence}: {positive} (sensitivity), and {negative} (specificity)."
+    return f"{sentence}. It was right for {positive} (sensitivity), and {negative} (specificity)."
 
 
 def ranking_sentence(scored: Scored, found: Estimate) -> str:
     "How well the model puts the patients in order."
-    if found.low > CHANCE:
-        verdict = "better than chance"
-    else:
-        verdict = "worse than chance" if found.high < CHANCE else "no better than chance could"
-    sentence = f"It ranks them {verdict}, with a {MAIN_METRICS[scored.main_metric]} of {with_interval(found)}."
+    verdict = "It ranks them better than chance"
+    if found.low <= CHANCE:
+        verdict = "It ranks them worse than chance" if found.high < CHANCE else "Its ranking cannot be told from chance"
+    sentence = f"{verdict}, with a {MAIN_METRICS[scored.main_metric]} of {with_interval(found)}."
     if scored.is_survival and scored.truth.sum() < FEW_EVENTS:
         sentence += f" That is too few events to rely on this figure, which needs at least {FEW_EVENTS}."
     return sentence

@@ -33,7 +33,7 @@ from pleo_stage.stage.predictions import (
     outcome_name,
     score_columns,
 )
-from ..stage.scoring import Scored, by_group, by_predictor, gain, has_all_calls
+from ..stage.scoring import FEWEST_IN_GROUP, Scored, by_group, by_predictor, gain, has_all_calls
 
 if TYPE_CHECKING:
     from pleo_stage.stage.model import StageModel
@@ -133,11 +133,12 @@ def _show_baselines(report: Report, scored: Scored, study: StudySettings) -> str
         by_thresholds = " All make their calls by the same rule."
         caption += by_thresholds if has_all_calls(scored) else " In this table all call their most probable class."
     report.table(table.rename(columns=readable).rename_axis("predictor").reset_index(), "baselines", caption)
-    if not present:
+    simpler = table[scored.main_metric].filter([*BASELINES, CLINICAL_ALONE])
+    if simpler.empty:
         return ""
-    best = table.loc[present, scored.main_metric].idxmax()
+    best = simpler.idxmax()
     lead = estimate(gain(scored, best, study), scored.main_metric)
-    return simpler_sentence(best, table.loc[best, scored.main_metric], lead)
+    return simpler_sentence(best, simpler[best], lead)
 
 
 def _show_added_value(report: Report, scored: Scored, metrics: pd.DataFrame, study: StudySettings) -> pd.DataFrame:
@@ -202,13 +203,9 @@ def show_scores(report: Report, scored: Scored, study: StudySettings, who: str) 
 
     sentences = [calls_sentence(scored, who), ranking_sentence(scored, estimate(metrics, scored.main_metric))]
     simpler = _show_baselines(report, scored, study)
+    report.finding(" ".join([*sentences, simpler]).strip())
     if {CLINICAL_ALONE, SLIDE_ALONE} <= set(scored.predictors):
-        report.finding(" ".join(sentences))
         metrics = pd.concat([metrics, _show_added_value(report, scored, metrics, study)], ignore_index=True)
-        if simpler:
-            report.text(simpler)
-    else:
-        report.finding(" ".join([*sentences, simpler]).strip())
     _show_flags(report, scored)
     if 0 < len(target.classes) <= _MOST_CLASSES_DRAWN:
         figure = reliability(scored.truth, scored.p, target.classes)
@@ -236,7 +233,7 @@ def show_by_group(report: Report, scored: Scored, groups: pd.Series, study: Stud
         table.insert(1, name, table[groups.name].map(values))
     shown = table.drop(columns=["metric", "value", "low", "high"])
     shown[readable(scored.main_metric)] = list(map(interval, table.itertuples()))
-    caption = f"Results by {groups.name}. The last column is empty where no two patients differ in their outcome."
+    caption = f"Results by {groups.name}. The last column needs {FEWEST_IN_GROUP} patients, and more than one outcome."
     report.table(table, f"by_{plain(str(groups.name))}", caption, shown)
 
 

@@ -67,6 +67,7 @@ def _show_folds(report: Report, model: StageModel, tables: dict[str, pd.DataFram
 
 # %% ../../nbs/lib/reports/validation.ipynb #4f983ae7
 DISAGREEMENT = 0.05  # in ROC AUC or C-index
+_SITES_NAMED = 3  # in the finding; the table by site has them all
 
 
 def agreement_sentence(held: Estimate, folds: Estimate, patients: int) -> str:
@@ -86,9 +87,9 @@ def hospitals_sentence(sites: pd.Series, is_held: pd.Series, is_grouped: bool) -
             "To hold out whole hospitals, group by site."
         )
     if not is_held.any():
-        return f"Each fold held out whole values of {sites.name}, of which there are {sites.nunique()}."
+        return f"Each {sites.name} was left out whole, and there are {sites.nunique()}."
     counts = [f"{name} ({counted(count, 'patient')})" for name, count in sites[is_held].value_counts().items()]
-    return f"The hold-out patients come from {sites.name} {some(counts, 8)}, unseen in training."
+    return f"The hold-out patients come from {sites.name} {some(counts, _SITES_NAMED)}, unseen in training."
 
 # %% ../../nbs/lib/reports/validation.ipynb #ca5b7698
 _RULES = {
@@ -184,8 +185,8 @@ def _second_finding(model: StageModel, metrics: pd.DataFrame, tables: dict[str, 
     if len(tested) == is_held.sum():
         held, folds = (estimate(table, tested.main_metric) for table in (metrics, tables[MODEL]))
         sentences.append(agreement_sentence(held, folds, (~is_held).sum()))
-        if gains := [table for name, table in tables.items() if name == f"model less {CLINICAL_ALONE}"]:
-            sentence = gain_sentence(estimate(gains[0], tested.main_metric))
+        if (gains := tables.get(f"model less {CLINICAL_ALONE}")) is not None:
+            sentence = gain_sentence(estimate(gains, tested.main_metric))
             sentences.append(f"In the folds, {sentence[0].lower()}{sentence[1:]}")
     elif is_held.any():
         sentences.append("The hold-out patients do not differ enough in outcome to be scored alone.")

@@ -68,7 +68,7 @@ def survival_curves(scored: Scored) -> Figure:
 
     table = scored.table
     groups = {name: table[table.risk_group == name] for name in RISK_GROUPS if (table.risk_group == name).any()}
-    colours = dict(zip(RISK_GROUPS, PALETTE, strict=False))
+    colours = dict(zip(RISK_GROUPS, (PALETTE[0], PALETTE[1], PALETTE[3]), strict=True))
     figure, (ax, counts) = panels(1, 2, size=(6.2, 2.5))
     ax.get_gridspec().set_height_ratios([5, 1])
     counts.sharex(ax)

@@ -52,8 +52,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("pleo_stage")
 
 # %% auto #0
-__all__ = ['log', 'TABLES', 'MODEL_FILES', 'Parts', 'raw_probabilities', 'StageModel', 'save_model', 'load_model',
-           'covariates_for', 'predict_bags', 'predict_inputs']
+__all__ = ['log', 'TABLES', 'MODEL_FILES', 'Parts', 'StageModel', 'save_model', 'load_model', 'covariates_for', 'predict_bags',
+           'predict_inputs']
 
 # %% ../../nbs/lib/stage/model.ipynb #abe84556
 @dataclass
@@ -89,11 +89,6 @@ class Parts:
         if self.clinical is None or covariates is None:
             return raw
         return np.concatenate([raw, self.clinical(covariates)[:, None]], axis=1)
-
-
-def raw_probabilities(networks: list[AttentionMIL], linear: np.ndarray, bag: np.ndarray) -> tuple[Any, Any]:
-    parts = Parts(networks, linear)
-    return parts.of_bag(bag), parts.attention(bag) / len(bag)
 
 # %% ../../nbs/lib/stage/model.ipynb #b4d20fad
 @dataclass(repr=False)

@@ -17,8 +17,8 @@ from .decisions import RISK_GROUPS, Decision
 
 # %% auto #0
 __all__ = ['PARTS', 'MODEL', 'SLIDE_ALONE', 'CLINICAL_ALONE', 'BASELINES', 'PREDICTORS', 'FLAGS', 'OWN_COLUMNS',
-           'parts_by_predictor', 'read_card', 'patient_digest', 'column_of', 'p_columns', 'score_columns',
-           'call_column', 'outcome_name', 'prediction_table', 'call_sentence']
+           'parts_by_predictor', 'patient_digest', 'column_of', 'p_columns', 'score_columns', 'call_column',
+           'outcome_name', 'prediction_table', 'call_sentence']
 
 # %% ../../nbs/lib/stage/predictions.ipynb #fd6cad57
 PARTS = ("attention networks", "linear model", "bag size", "mean features", "clinical columns")
@@ -37,12 +37,6 @@ def parts_by_predictor(linear: bool, covariates: bool) -> dict[str, list[int]]:
         chosen = {MODEL: [*slide, "clinical columns"], CLINICAL_ALONE: ["clinical columns"], SLIDE_ALONE: slide}
     chosen |= {name: [name] for name in BASELINES}
     return {predictor: [PARTS.index(name) for name in names] for predictor, names in chosen.items()}
-
-
-def read_card(folder: Any) -> Any:
-    from importlib import import_module
-
-    return import_module("pleo_stage.stage.cards").read_card(folder)
 
 
 def patient_digest(patient_id: str) -> str:

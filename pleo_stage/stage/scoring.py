@@ -26,7 +26,7 @@ from .outcomes import Outcome
 from .predictions import FLAGS, MODEL, PREDICTORS, call_column, outcome_name, p_columns, score_columns
 
 # %% auto #0
-__all__ = ['COMMONEST', 'Scored', 'has_all_calls', 'by_predictor', 'gain', 'by_group', 'read_prediction_table',
+__all__ = ['COMMONEST', 'FEWEST_IN_GROUP', 'Scored', 'has_all_calls', 'by_predictor', 'gain', 'by_group', 'read_prediction_table',
            'require_scorable', 'read_predictions', 'read_pair', 'difference']
 
 # %% ../../nbs/lib/stage/scoring.ipynb #8c2d1fa0
@@ -127,6 +127,7 @@ def gain(scored: Scored, over: str, study: StudySettings) -> pd.DataFrame:
 
 # %% ../../nbs/lib/stage/scoring.ipynb #e5b46ca0
 _MOST_RESAMPLES_A_GROUP = 1000
+FEWEST_IN_GROUP = 10  # patients; fewer give no figure worth reading
 
 
 def by_group(scored: Scored, groups: pd.Series, study: StudySettings) -> pd.DataFrame:
@@ -142,7 +143,7 @@ def by_group(scored: Scored, groups: pd.Series, study: StudySettings) -> pd.Data
         else:
             row["accuracy"] = np.mean(members.truth == members.called)
         row |= {"metric": scored.main_metric, "value": np.nan, "low": np.nan, "high": np.nan}
-        if members.can_be_scored():
+        if len(members) >= FEWEST_IN_GROUP and members.can_be_scored():
             row |= members.metrics(quick).set_index("metric").loc[scored.main_metric].to_dict()
         rows.append(row)
     return pd.DataFrame(rows)
