@@ -124,7 +124,9 @@ def test_blank_coarse_and_sparse_slides_are_explained(tmp_path, command):
     write_tiff(folder / "black.tif", np.zeros((300, 300, 3)), mpp=0.25)
     write_tiff(folder / "coarse.tif", RGB, mpp=2.0)
     write_tiff(folder / "few.tif", RGB[:150, :150], mpp=0.25)
-    result = command(folder, out := tmp_path / "out")
+    options = {"masks": True} if command is nuclei else {}
+    result = command(folder, out := tmp_path / "out", **options)
+    assert not options or not tifffile.imread(out / "glass.labels.tif").any()
     status, scores = (read_text_table(out / f"{name}.csv").set_index("slide_id") for name in ("slides", "pleomorphism"))
     assert status.status.to_dict() == {"black": "empty", "coarse": "failed", "few": "ok", "glass": "empty"}
     assert list(scores.columns[:2]) == ["score", "grade"]
@@ -312,7 +314,7 @@ def test_marks_correct_the_types_in_grade_as_in_nuclei(slide, tmp_path):
     swapped = MARKED.assign(kind=MARKED.kind.replace({"tumour": "stromal", "stromal": "tumour"}))
     marks = write_qupath(tmp_path / "m.geojson", marks_of(swapped))
     plain = set(grade(slide, tmp_path / "plain").pleomorphism("a").counted.x.round())
-    settings = ps.load_settings(classes={"tumour": "tumour"})
+    settings = ps.load_settings(classes={"unscored": "stromal"})
     graded, whole = (command(slide, tmp_path / command.__name__, settings, marks=marks) for command in (grade, nuclei))
     assert len(plain & set(graded.pleomorphism("a").counted.x.round())) < 0.4 * len(plain)
     assert graded.scores().size_um2.item() == pytest.approx(whole.scores().size_um2.item(), rel=0.05)

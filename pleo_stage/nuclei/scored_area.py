@@ -76,6 +76,7 @@ DENSITY_COLUMNS = [
     "lymphocytes_per_mm2_of_stroma",
 ]
 _POINTS = 20_000
+_FINEST_UM = 2.0  # detail of an outline that is kept for throwing points at it
 
 
 def _points_in(shape: shapely.Geometry, count: int) -> np.ndarray:
@@ -101,7 +102,7 @@ def densities(nuclei: pd.DataFrame, area: ScoredArea, mpp: float) -> dict[str, f
     def in_stroma(xy_px: np.ndarray) -> np.ndarray:
         return np.isinf(tumour.query(xy_px, distance_upper_bound=STROMA_FROM_UM / mpp)[0])
 
-    stroma_share = in_stroma(_points_in(area.analysed, _POINTS)).mean()
+    stroma_share = in_stroma(_points_in(area.analysed.simplify(_FINEST_UM / mpp), _POINTS)).mean()
     in_the_stroma = in_stroma(places["lymphocyte"].to_numpy()).sum()
     return areas | {
         "tumour_cells_per_mm2": len(places["tumour"]) / analysed_mm2,

@@ -33,21 +33,31 @@ __all__ = ['show_call', 'evidence_sentence', 'show_evidence', 'show_tumour', 'wr
 # %% ../../nbs/lib/reports/case.ipynb #7a2ad32a
 def show_call(report: Report, case: Case) -> None:
     "Add the model's prediction to `report`."
-    report.finding(case.explanation.sentence)
+    row = case.explanation.row
+    target = case.model.target
+    report.finding(f"Patient {row['patient_id']}. {case.explanation.sentence}")
     report.note("This is for research, and not for diagnosis.")
-    row = pd.DataFrame([case.explanation.row])
-    report.table(row, "prediction", "The model's call, as `pleo-stage predict` gives it.")
+    headings = {f"p_{name}": f"probability of {name}" for name in target.classes}
+    headings |= {"risk": "risk", "risk_group": "risk group", "predicted": "call", target.name: f"known {target.name}"}
+    headings |= {"review": "to be reviewed", "unfamiliar": "unfamiliar tissue", "seen_in_training": "seen in training"}
+    shown = pd.DataFrame([{heading: row[name] for name, heading in headings.items() if name in row}])
+    caption = "The model's call. The file has the whole row that the command predict writes."
+    report.table(pd.DataFrame([row]), "prediction", caption, shown)
     describe_model(report, case.model)
 
 # %% ../../nbs/lib/reports/case.ipynb #027aea64
 def evidence_sentence(contributions: pd.Series, towards: str, against: str) -> str:
     "How the evidence is spread over the patches."
-    patches = f"{len(contributions):,} patches" if len(contributions) > 1 else "one patch"
-    n_towards = int((contributions >= LITTLE_EVIDENCE).sum())
-    n_against = int((contributions <= -LITTLE_EVIDENCE).sum())
-    n_little = len(contributions) - n_towards - n_against
-    sentence = f"Of {patches}, {n_towards:,} point {towards}, {n_against:,} {against}, and {n_little:,} say little."
-    if len(contributions) > 1 and np.ptp(contributions) < 2 * LITTLE_EVIDENCE:
+    shares = {
+        f"point {towards}": (contributions >= LITTLE_EVIDENCE).mean(),
+        f"point {against}": (contributions <= -LITTLE_EVIDENCE).mean(),
+        "say little": (contributions.abs() < LITTLE_EVIDENCE).mean(),
+    }
+    if len(contributions) == 1:
+        return "The tissue is a single patch, so the map cannot show where the evidence lies."
+    parts = ", ".join(f"{share:.0%} {what}" for what, share in shares.items() if share)
+    sentence = f"Of the {len(contributions):,} patches of tissue, {parts}."
+    if np.ptp(contributions.clip(-FULL_SCALE, FULL_SCALE)) < 2 * LITTLE_EVIDENCE:
         sentence += " They all say much the same, so no place on the map stands out."
     return sentence
 

@@ -78,7 +78,14 @@ def show_tumours(report: Report, result: Labelling) -> None:
     if shown.empty:
         return
     report.heading("The slide" if len(shown) == 1 else "The slides")
-    caption = "The tumour's outline, and the nuclei in some fields."
+    caption = (
+        "The tumour's outline, and the nuclei in some fields. The key counts all the nuclei that were found, and the "
+        "score only the whole, sharp tumour nuclei inside the outline."
+    )
+    if not result.job.sampled:
+        caption += (
+            " Cells that look like tumour but lie outside it, as those of normal ducts do, are called epithelial."
+        )
     if "found" in set(shown.basis):
         caption += (
             " Check the outline. To correct it, import the slide's tumour.geojson into QuPath, edit and export it, "
@@ -176,7 +183,6 @@ def write_nuclei_report(result: Labelling) -> None:
 
     report = _scored("Nuclei", result)
     if result.found.ok:
-        report.heading("The classes")
         show_labels(report, result, result.job.settings, viewer=False)
     show_inputs(report, result)
     report.save()
