@@ -5,18 +5,32 @@
 # %% ../../nbs/lib/nets/encoder_loading.ipynb #eddccbfa
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
 
 from ..files import InputError, some
-from .encoder_lookup import ENCODERS, EncoderSpec
 from .weights import load_strictly, read_tensors
 
 # %% auto #0
-__all__ = ['build_timm', 'row_that_fits', 'load_network']
+__all__ = ['Row', 'Blueprint', 'build_timm', 'row_that_fits', 'load_network']
+
+# %% ../../nbs/lib/nets/encoder_loading.ipynb #98e35ff1
+class Blueprint(Protocol):
+    @property
+    def architecture(self) -> str: ...
+    @property
+    def options(self) -> dict[str, Any]: ...
+    @property
+    def pooling(self) -> str: ...
+    @property
+    def weights(self) -> str: ...
+
+
+Row = TypeVar("Row", bound=Blueprint)
 
 # %% ../../nbs/lib/nets/encoder_loading.ipynb #b6bd7866
 _WRAPPINGS = ("module.", "model.", "resnet.", "_orig_mod.")
@@ -33,7 +47,7 @@ def _backbone_weights(path: Path) -> dict[str, torch.Tensor]:
     return saved
 
 
-def build_timm(spec: EncoderSpec) -> nn.Module:
+def build_timm(spec: Blueprint) -> nn.Module:
     "The architecture of a timm row, without a head and without its weights."
     import timm
 
@@ -49,12 +63,12 @@ def _fill(network: nn.Module, weights: dict[str, torch.Tensor], path: Path) -> n
     return network
 
 # %% ../../nbs/lib/nets/encoder_loading.ipynb #099c6f43
-def row_that_fits(path: Path) -> EncoderSpec:
-    "The first row of the table whose architecture takes the checkpoint at `path`."
+def row_that_fits(path: Path, table: Mapping[str, Row]) -> Row:
+    "The first row of the encoder `table` whose architecture takes the checkpoint at `path`."
     weights = _backbone_weights(path)
     saved = read_tensors(path)
     is_ciga = isinstance(saved, dict) and any(".resnet." in key for key in saved.get("state_dict", saved))
-    for spec in [ENCODERS["ciga-resnet18"]] if is_ciga else ENCODERS.values():
+    for spec in [table["ciga-resnet18"]] if is_ciga else table.values():
         if spec.architecture != "transformers":
             with torch.device("meta"):
                 network = build_timm(spec)
@@ -82,13 +96,13 @@ def _load_transformers(path: Path) -> nn.Module:
     return network
 
 
-def _load_timm(spec: EncoderSpec) -> nn.Module:
+def _load_timm(spec: Blueprint) -> nn.Module:
     # Skip the random start of a ViT, which takes seconds. Other architectures have buffers that no checkpoint holds.
     with torch.device("meta" if spec.options.get("init_values") else "cpu"):
         network = build_timm(spec)
     return _fill(network, _backbone_weights(Path(spec.weights)), Path(spec.weights))
 
 
-def load_network(spec: EncoderSpec) -> nn.Module:
+def load_network(spec: Blueprint) -> nn.Module:
     "The network of `spec`, without its head."
     return _load_transformers(Path(spec.weights)) if spec.architecture == "transformers" else _load_timm(spec)

@@ -132,7 +132,7 @@ def _local(path: Path) -> EncoderSpec:
         return _with_weights(EncoderSpec(weights.parent.name, "", "transformers", "not stated", statistics), weights)
     from pleo_stage.nets.encoder_loading import row_that_fits
 
-    return replace(row_that_fits(weights), name=path.stem, weights=str(weights))
+    return replace(row_that_fits(weights, ENCODERS), name=path.stem, weights=str(weights))
 
 
 def _downloaded(spec: EncoderSpec) -> EncoderSpec:
