@@ -199,7 +199,6 @@ class AttributeSettings(Section):
     batch_size: Count = 32
     learning_rate: Positive = 1e-3
     focal_gamma: float = Field(default=2.0, ge=0)
-    describe_up_to: int = Field(default=2000, ge=0)
 
 
 class CaseSettings(Section):
@@ -300,6 +299,8 @@ def _read_ini(path: Path) -> dict[str, dict[str, Any]]:
         parser.read_string(path.read_text(encoding="utf-8-sig"), str(path))
     except (OSError, UnicodeError, configparser.Error) as error:
         raise InputError(f"{path} cannot be read as a UTF-8 settings file. Mend this and run again: {error}") from None
+    if parser.has_section("attributes"):
+        parser.remove_option("attributes", "describe_up_to")  # of release 0.1; every nucleus now gets its attributes
     return {name: {key: value for key, value in parser[name].items() if value} for name in parser.sections()}
 
 # %% ../nbs/lib/settings.ipynb #d1a734bc

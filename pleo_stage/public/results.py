@@ -19,6 +19,7 @@ from ..core.plots import panels, styled
 from ..core.tables import write_csv
 from ..files import InputError
 from ..nuclei.training_sets import Tables
+from .cell_types import cell_type_results
 from .dotted import dotted_nuclei
 from .encoders import finetuning_results, stain_results
 from .pleomorphism import pleomorphism_results
@@ -26,6 +27,7 @@ from .segmentation import segmentation_results
 from .spreading import backbone_results, matching_results, spreading_results
 from .stage import endpoint_results, published_results, staging_results
 from .tumour import tumour_results
+from .unmarked import unmarked_results
 from ..settings import suggest
 
 log = logging.getLogger("pleo_stage")
@@ -36,7 +38,7 @@ __all__ = ['log', 'rebuild']
 # %% ../../nbs/lib/public/results.ipynb #1e664324
 _LINES = {
     "rules": (["centroid", "iou", "intersection"], "Largest shift of the centre (radii)", "Share right", False),
-    "by_marks": (["F1", "F1 of all dots"], "Marks", "Macro F1 on other patients", True),
+    "by_marks": (["F1", "F1 of the nearest centroid", "F1 of all dots"], "Marks", "Macro F1 on other patients", True),
 }
 
 
@@ -81,8 +83,10 @@ def rebuild(data: Path, out: Path, only: Iterable[str] = ()) -> None:
             "published": lambda: published_results(data),
             "segmentation": lambda: segmentation_results(data),
             "tumour": lambda: tumour_results(data),
+            "cell_types": lambda: cell_type_results(data),
             "matching": lambda: matching_results(data, Path(scratch, "nucls")),
             "spreading": lambda: spreading_results(dotted()),
+            "unmarked": lambda: unmarked_results(data, dotted(), Path(scratch, "unmarked")),
             "backbones": lambda: backbone_results(dotted()),
             "pleomorphism": lambda: pleomorphism_results(data),
             "stain": lambda: stain_results(data),
