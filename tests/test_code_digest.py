@@ -9,7 +9,8 @@ STEPS = {
     "tiling": ("study.tiling_steps", "tiling_step"),
     "features": ("stage.extract", "_bag"),
     "nuclei": ("nuclei.segmentation", "segment_slide"),
-    "model": ("stage.training", "train_model"),
+    "bags": ("stage.bags", "gather_bags"),
+    "networks": ("stage.mil", "cross_validate"),
 }
 
 
@@ -41,10 +42,12 @@ def recomputed(monkeypatch):
         ("nets.cpu_resnets", "quickest_encoder", {"features"}),
         ("slides.tiling", "read_patches", {"features"}),
         ("slides.tiling", "grid_patches", {"tiling"}),
-        ("clinical.cohorts", "pair_slides", {"model"}),
+        ("clinical.cohorts", "pair_slides", {"bags"}),
         ("nuclei.morphometry", "measure_shapes", {"nuclei"}),
-        ("stage.mil", "class_weights", {"model"}),
-        ("reports.page", "without_folders", set()),
+        ("stage.mil", "class_weights", {"networks"}),
+        ("core.plots", "panels", set()),
+        ("reports.privacy", "without_folders", set()),
+        ("study.demo_tissue", "paint", set()),
     ],
 )
 def test_a_function_in_any_subpackage(recomputed, module, function, steps):

@@ -97,6 +97,9 @@ def _home_of(module: str, name: str) -> tuple[str, str]:
     return module, name
 
 # %% ../../nbs/lib/core/cache.ipynb #85955f45
+_INPUTS = {"WRITERS"}  # generated cohorts are steps of their own, and reach later steps only as data
+
+
 def _split_class(node: ast.stmt) -> tuple[ast.stmt, list[ast.FunctionDef]]:
     "A class without the methods that run only when named, and those methods. A base class may call any method."
     if not isinstance(node, ast.ClassDef) or any(ast.unparse(base) != "NamedTuple" for base in node.bases):
@@ -105,7 +108,7 @@ def _split_class(node: ast.stmt) -> tuple[ast.stmt, list[ast.FunctionDef]]:
     optional = [method for method in methods if method.name == "__repr__" or not method.name.startswith("__")]
     core = copy.copy(node)
     core.body = [part for part in node.body if part not in optional]
-    return core, optional
+    return core, [method for method in optional if method.name != "plot"]  # a picture shapes no result
 
 
 @cache
@@ -123,7 +126,7 @@ def reached_code(module: str, name: str) -> frozenset[str]:
         attributes |= {part.attr for part in parts if isinstance(part, ast.Attribute)}
         for used in {part.id for part in parts if isinstance(part, ast.Name)}:
             home, there = _home_of(module, used)
-            if home in SOURCES and (home, there) not in seen:
+            if home in SOURCES and (home, there) not in seen and there not in _INPUTS:
                 seen.add((home, there))
                 for statement in definitions(SOURCES[home]).get(there, []):
                     core, methods = _split_class(statement)
