@@ -103,6 +103,13 @@ def _is_our_label_image(path: Path) -> bool:
         )
 
 # %% ../../nbs/lib/core/signatures.ipynb #cff2baa2
+_REPORT_SUFFIXES = (".png", ".svg", ".csv", ".json", ".jpg")
+
+
+def _is_report_folder(folder: Path) -> bool:
+    return is_our_page(folder.parent / f"{folder.name}.html")
+
+
 def _signature(path: Path) -> Signature | None:
     if path.suffix == ".h5":
         return _features(path)
@@ -113,16 +120,15 @@ def _signature(path: Path) -> Signature | None:
         return Signature(maker) if _is_our_label_image(path) else None
     if is_our_page(path):
         return Signature(maker) if maker else Signature()
+    if any(_is_report_folder(parent) for parent in path.parents[:2]) and path.suffix in _REPORT_SUFFIXES:
+        return Signature()
     head = _head(path).decode("utf-8-sig", "replace")
     for opening, stated in _OPENINGS.items():
         if re.match(opening, head):
-            return Signature(maker if maker == "case" else stated or maker or "pleo_stage")
+            return Signature(maker if maker in ("case", "step") else stated or maker or "pleo_stage")
     for parent in path.parents[:2]:
-        is_figure = path.suffix in (".png", ".svg", ".csv", ".json") and is_our_page(
-            parent.parent / f"{parent.name}.html"
-        )
         is_classifier = parent.name == "classifier" and _maker_of_folder(parent.parent) in ("nuclei", "step")
-        if is_figure or is_classifier or (parent / ".key.json").is_file():
+        if is_classifier or (parent / ".key.json").is_file():
             return Signature()
     return None
 

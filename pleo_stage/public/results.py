@@ -25,7 +25,7 @@ from .encoders import finetuning_results, stain_results
 from .pleomorphism import pleomorphism_results
 from .segmentation import segmentation_results
 from .spreading import backbone_results, matching_results, spreading_results
-from .stage import endpoint_results, published_results, staging_results
+from .stage import endpoint_results, organ_results, published_results, staging_results
 from .tumour import tumour_results
 from .unmarked import unmarked_results
 from ..settings import suggest
@@ -92,6 +92,7 @@ def rebuild(data: Path, out: Path, only: Iterable[str] = ()) -> None:
             "stain": lambda: stain_results(data),
             "finetuning": lambda: finetuning_results(data, Path(scratch, "idc")),
             "endpoints": lambda: endpoint_results(data),
+            "organs": lambda: organ_results(data),
             "staging": lambda: staging_results(data),
         }
         for unknown in set(only) - parts.keys():
