@@ -111,6 +111,19 @@ def _split_class(node: ast.stmt) -> tuple[ast.stmt, list[ast.FunctionDef]]:
     return core, [method for method in optional if method.name != "plot"]  # a picture shapes no result
 
 
+def _up_to_the_step(module: str, name: str) -> ast.AST:
+    "A step's function without what follows its call of `cached`, which only reads the result. Of any other, its name."
+    for node in definitions(SOURCES[module]).get(name, []):
+        if isinstance(node, ast.FunctionDef):
+            calls = [place for place, line in enumerate(node.body) if "cached(" in ast.unparse(line)]
+            if calls:
+                step = copy.copy(node)
+                step.body = node.body[: calls[-1] + 1]
+                step.returns = None
+                return step
+    return ast.Name(name)
+
+
 @cache
 def reached_code(module: str, name: str) -> frozenset[str]:
     "The text of the definition `name`, and of every definition and method in the library that it can reach."
@@ -118,7 +131,7 @@ def reached_code(module: str, name: str) -> frozenset[str]:
     seen: set[tuple[str, str]] = set()
     attributes: set[str] = set()  # every name that follows a dot in the code reached so far
     waiting: list[tuple[str, ast.FunctionDef]] = []  # methods that nothing has named yet
-    todo: list[tuple[str, ast.AST]] = [(module, ast.Name(name))]
+    todo: list[tuple[str, ast.AST]] = [(module, _up_to_the_step(module, name))]
     while todo:
         module, node = todo.pop()
         texts.add(_text(node))
