@@ -21,9 +21,13 @@ from .quick_networks import fit_for_bfloat16, fold_batch_norms, freeze_linear_la
 from .weights import save_weights
 
 # %% auto #0
-__all__ = ['Encoder', 'batch_size', 'save_encoder']
+__all__ = ['Encoder', 'save_encoder']
 
 # %% ../../nbs/lib/nets/encoders.ipynb #592c4835
+_CPU_BATCH = 8
+_GPU_BATCH = 128
+
+
 class Encoder(nn.Module):
     "A pretrained network. Input: (N, 3, H, W) RGB from 0 to 255."
 
@@ -70,12 +74,7 @@ class Encoder(nn.Module):
     @property
     def batch_size(self) -> int:
         "How many patches to encode at once."
-        return batch_size(self.mean.device)
-
-
-def batch_size(device: torch.device) -> int:
-    "How many patches to encode at once."
-    return 8 if device.type == "cpu" else 128
+        return _CPU_BATCH if self.mean.device.type == "cpu" else _GPU_BATCH
 
 # %% ../../nbs/lib/nets/encoders.ipynb #bbfc27e8
 def save_encoder(encoder: Encoder, folder: Path, name: str, learnt_from: Iterable[str] = ()) -> None:

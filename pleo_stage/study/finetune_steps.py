@@ -26,7 +26,7 @@ from pleo_stage.stage.patch_sets import (
 from .folder import Study
 
 # %% auto #0
-__all__ = ['patches_step', 'candidate_step', 'candidates_step', 'finetune_step']
+__all__ = ['patches_step', 'candidate_step', 'candidates_step']
 
 # %% ../../nbs/lib/study/finetune_steps.ipynb #472fd263
 def _patches_folder(study: Study, cohort: str) -> Path:
@@ -102,9 +102,3 @@ def candidates_step(study: Study, cohort: str) -> Candidates:
     if len({candidate.folder for candidate in candidates}) < len(candidates):
         raise InputError("Two candidates under [finetune] have the same name. Rename one's weights, or leave it out.")
     return Candidates(candidates, patches_step(study, cohort), study.settings.study)
-
-
-def finetune_step(study: Study, cohort: str) -> dict[str, Path]:
-    "The chosen candidate's folder by its name."
-    chosen = candidates_step(study, cohort).chosen
-    return {chosen.name: chosen.folder}
