@@ -80,8 +80,8 @@ _BESIDE_A_MARKER = {
 
 def _maker_of_folder(folder: Path) -> str:
     "Which command a folder without a record belongs to, or an empty string."
-    if folder.name in ("nuclei", "attention") and _maker_of_folder(folder.parent) == "case":
-        return "case"
+    if folder.name in ("nuclei", "attention") and (maker := _maker_of_folder(folder.parent)) in ("case", "step"):
+        return maker
     for name, maker in _MARKERS.items():
         if (folder / name).is_file() and (name.startswith(".") or b'"format_version"' in _head(folder / name)):
             return maker
