@@ -5,8 +5,6 @@
 # %% ../../nbs/lib/nuclei/classifiers.ipynb #2c44b6a3
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -15,36 +13,26 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..clinical.cohorts import pair_slides
-from ..core.palette import UNKNOWN
-from ..core.projection import standardised
-from ..files import InputError, PathLike, as_path, check_version, read_json, shipped, write_json
+from ..files import InputError, PathLike, as_path, check_version, read_json, write_json
 from ..nets.devices import pick_device
 from ..nets.encoder_lookup import find_encoder
 from ..nets.weights import load_strictly, read_tensors, save_weights
 from .attributes import BROAD, AttributeNet, MeasuredAttributes, NetworkAttributes, load_backbone
 from .cell_types import cell_types_digest
-from .inputs import DESCRIPTION_WIDTH, crop_size_px, inputs_of
-from .match import MATCHED
-from .segmentation import Segmentation
+from .inputs import DESCRIPTION_WIDTH
 from .segmenters import DESCRIPTOR_DIGEST
 from pleo_stage.nuclei.siamese import (
-    DESCRIPTORS,
     LINEAR,
     Classifier,
     Embedder,
     LinearClassifier,
-    held_out_calls,
-    unknown_threshold,
 )
 from .softmax import Softmax
 from .spreading import Learnt
-from .store import Nuclei
-from ..settings import AttributeSettings, SpreadSettings, StudySettings
+from ..settings import AttributeSettings
 
 # %% auto #0
-__all__ = ['CLASSIFIER_VERSION', 'Tensors', 'save_learnt', 'load_learnt', 'load_classifier', 'mark_folds', 'cohort_inputs',
-           'train_classifier', 'classify_slide', 'clear_types', 'worth_marking', 'save_classifier']
+__all__ = ['CLASSIFIER_VERSION', 'Tensors', 'save_learnt', 'load_learnt', 'load_classifier']
 
 # %% ../../nbs/lib/nuclei/classifiers.ipynb #c872cdf5
 CLASSIFIER_VERSION = 2
@@ -167,75 +155,6 @@ def load_learnt(folder: PathLike, device: str = "cpu") -> Learnt:
         raise InputError(f"{folder} is not a whole classifier ({error!r}). Train it again from its marks.") from None
 
 
-def load_classifier(folder: PathLike | None = None, device: str = "cpu") -> Any:
+def load_classifier(folder: PathLike, device: str = "cpu") -> LinearClassifier | Classifier:
     "The classifier alone."
-    return load_learnt(folder or shipped("assets/cell_types"), device).classifier
-
-# %% ../../nbs/lib/nuclei/classifiers.ipynb #f6ba92d6
-def mark_folds(marked: pd.DataFrame, folds: int) -> np.ndarray:
-    "The fold of each mark in a table with `slide_id` and `x`."
-    owner = marked.slide_id.map(pair_slides(marked.slide_id.unique(), None).set_index("slide_id").patient_id)
-    if owner.nunique() == 1:
-        return (marked.x.rank(method="first").to_numpy(int) - 1) * folds // len(marked)
-    return owner.map({name: place % folds for place, name in enumerate(owner.value_counts().index)}).to_numpy()
-
-# %% ../../nbs/lib/nuclei/classifiers.ipynb #e092b69f
-def cohort_inputs(found: Segmentation, wanted: pd.DataFrame, crop_px: int) -> np.ndarray:
-    "`inputs_of` the nuclei in a table of `slide_id` and `row`, in which each slide's rows lie together."
-    return np.concatenate(
-        [
-            inputs_of(found.nuclei(name), rows.to_numpy(), crop_px)
-            for name, rows in wanted.groupby("slide_id", sort=False).row
-        ]
-    )
-
-
-def train_classifier(
-    found: Segmentation, marks: pd.DataFrame, backbone: str, settings: SpreadSettings, study: StudySettings
-) -> tuple[Classifier, pd.DataFrame]:
-    "One classifier from the matched marks of all slides, and its calls on held-out marks."
-    marked = marks[marks.status == MATCHED].sort_values("slide_id", kind="stable").reset_index(drop=True)
-    crop_px = 0 if backbone == DESCRIPTORS else crop_size_px(map(found.nuclei, marked.slide_id.unique()))
-    inputs, labels = cohort_inputs(found, marked, crop_px), marked.label.to_numpy(object)
-    calls = held_out_calls(inputs, labels, mark_folds(marked, settings.folds), backbone, settings, study)
-    classifier = Classifier.fit(inputs, labels, backbone, settings, study)
-    classifier.unknown_below = unknown_threshold(calls) if settings.unknown_below == "auto" else settings.unknown_below
-    calls["called"] = calls.nearest.where(calls.confidence >= classifier.unknown_below, UNKNOWN)
-    return classifier, marked[["slide_id", "mark_id"]].join(calls, how="inner")
-
-
-def classify_slide(classifier: Classifier, nuclei: Nuclei) -> pd.DataFrame:
-    "The classifier's call for every nucleus of a slide, worked out a chunk at a time."
-    rows, chunk = np.arange(len(nuclei.table)), 512 if classifier.crop_px else 5000
-    cosines = np.empty((len(rows), len(classifier.classes)))  # a list of small results would fragment the heap
-    for start in range(0, len(rows), chunk):
-        cosines[start : start + chunk] = classifier.cosines(
-            inputs_of(nuclei, rows[start : start + chunk], classifier.crop_px)
-        )
-    return classifier.calls(cosines)
-
-# %% ../../nbs/lib/nuclei/classifiers.ipynb #a3695562
-def clear_types(calls: pd.DataFrame) -> pd.Series:
-    "The labels of `calls`, with an empty string where another class came near."
-    return calls.label.where(calls.lead > 0.3, "")
-
-# %% ../../nbs/lib/nuclei/classifiers.ipynb #204a143f
-def worth_marking(calls: pd.DataFrame, count: int, described: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    "The `count` rows of `calls` to mark next. `described` gives the descriptions of rows."
-    from scipy.cluster.vq import kmeans2
-    from scipy.optimize import linear_sum_assignment
-    from scipy.spatial.distance import cdist
-
-    doubtful = (
-        calls.groupby("nearest").lead.rank(method="first").sort_values(kind="stable").index[: 20 * count].to_numpy()
-    )
-    if len(doubtful) <= count:
-        return doubtful
-    x = standardised(described(doubtful))
-    with warnings.catch_warnings(action="ignore"):  # an empty cluster keeps its starting point
-        centres, _ = kmeans2(x, x[:: len(x) // count][:count], minit="matrix")
-    return doubtful[linear_sum_assignment(cdist(centres, x))[1]]
-
-# %% ../../nbs/lib/nuclei/classifiers.ipynb #95449689
-def save_classifier(classifier: Classifier, folder: Path) -> None:
-    save_learnt(Learnt(classifier), folder)
+    return load_learnt(folder, device).classifier

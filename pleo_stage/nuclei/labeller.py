@@ -207,7 +207,7 @@ REVIEW_PREFIX = "review: "
 
 def to_review(labeller: Labeller, nuclei: Nuclei, table: pd.DataFrame, seed: int) -> pd.DataFrame:
     "A random sample of the unmarked nuclei of each class, indexed by row, with the `name` to give each in QuPath."
-    spread = table.label[(table.label_source != "mark") & (table.label != UNKNOWN)].astype(str)
+    spread = table.label[(table.label_source != "mark") & table.label.isin(labeller.classes)].astype(str)
     shuffled = spread.iloc[np.random.default_rng(seed).permutation(len(spread))]
     sample = shuffled.groupby(shuffled).head(labeller.review_size).sort_index()
     return pd.DataFrame({"name": REVIEW_PREFIX + sample + "?", "label": ""})

@@ -29,8 +29,8 @@ from ..settings import SpreadSettings, StudySettings
 
 # %% auto #0
 __all__ = ['FEWEST_MARKS', 'LINEAR', 'DESCRIPTORS', 'Examples', 'likeness', 'class_shares', 'explain_sample', 'LinearClassifier',
-           'Embedder', 'random_triplets', 'mined_triplet_loss', 'train_embedder', 'Classifier', 'cluster_scores',
-           'held_out_calls', 'unknown_threshold']
+           'checked_sample', 'Embedder', 'random_triplets', 'mined_triplet_loss', 'train_embedder', 'Classifier',
+           'cluster_scores']
 
 # %% ../../nbs/03_siamese.ipynb #85604d53
 FEWEST_MARKS = 3
@@ -196,6 +196,16 @@ class LinearClassifier:
         confidence = (sureness * within.max(1) / within.sum(1)).clip(max=1)
         return pd.DataFrame({"label": label, "nearest": nearest, "confidence": confidence})
 
+# %% ../../nbs/03_siamese.ipynb #91b32d5a
+def checked_sample(examples: Examples) -> np.ndarray:
+    "`explain_sample`, with an empty label for each `other` that a first classifier takes for a marked class."
+    explained = explain_sample(examples)
+    if OTHER not in explained:
+        return explained
+    first = LinearClassifier.fit(examples, explained)
+    chance_of_other = first.chances(examples.profiles[examples.table.sampled])[:, first.classes.index(OTHER)]
+    return np.where((explained == OTHER) & (chance_of_other < 0.5), "", explained)
+
 # %% ../../nbs/03_siamese.ipynb #2f79123d
 DESCRIPTORS = "descriptors"
 
@@ -331,17 +341,12 @@ class Classifier:
         return self.embedder.embed(inputs)
 
     def __call__(self, inputs: np.ndarray) -> pd.DataFrame:
-        "Each nucleus's `label`, `nearest` class, cosine to it (`confidence`), and its `lead` over the next."
-        return self.calls(self.cosines(inputs))
-
-    def cosines(self, inputs: np.ndarray) -> np.ndarray:
-        return self.embedder.embed(inputs) @ self.centroids.T
-
-    def calls(self, cosines: np.ndarray) -> pd.DataFrame:
-        second, best = np.sort(cosines, axis=1)[:, -2:].T
+        "Each nucleus's `label`, `nearest` class, and cosine to it (`confidence`)."
+        cosines = self.embed(inputs) @ self.centroids.T
+        best = cosines.max(1)
         nearest = np.array(self.classes, object)[cosines.argmax(1)]
         label = np.where(best < self.unknown_below, UNKNOWN, nearest)
-        return pd.DataFrame({"label": label, "nearest": nearest, "confidence": best.clip(0, 1), "lead": best - second})
+        return pd.DataFrame({"label": label, "nearest": nearest, "confidence": best.clip(0, 1)})
 
 # %% ../../nbs/03_siamese.ipynb #fc7b4a8b
 def cluster_scores(embeddings: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -360,27 +365,3 @@ def cluster_scores(embeddings: np.ndarray, labels: np.ndarray) -> dict[str, floa
         return dict.fromkeys([*scorers, "5-NN consistency"], math.nan)
     agree = y[NearestNeighbors(n_neighbors=5).fit(x).kneighbors(return_distance=False)] == y[:, None]
     return {name: float(score(x, y)) for name, score in scorers.items()} | {"5-NN consistency": float(agree.mean())}
-
-# %% ../../nbs/03_siamese.ipynb #fbc44dad
-def held_out_calls(
-    inputs: np.ndarray,
-    labels: np.ndarray,
-    folds: np.ndarray,
-    backbone: str,
-    settings: SpreadSettings,
-    study: StudySettings,
-) -> pd.DataFrame:
-    "Each mark's `truth`, with the call of a classifier trained without its fold. Indexed by position."
-    calls = [pd.DataFrame(columns=["nearest", "confidence"])]
-    for fold in np.unique(folds):
-        if len(set(labels[folds != fold])) > 1:
-            classifier = Classifier.fit(inputs[folds != fold], labels[folds != fold], backbone, settings, study)
-            calls.append(classifier(inputs[folds == fold]).set_axis(np.flatnonzero(folds == fold)))
-    table = pd.concat(calls)[["nearest", "confidence"]].astype({"confidence": float}).sort_index()
-    return table.assign(truth=labels[table.index.to_numpy(int)])
-
-
-def unknown_threshold(calls: pd.DataFrame) -> float:
-    "The cosine that 98% of the right calls on held-out marks reach; -1, for no `unknown`, if they are too few to tell."
-    right = calls.confidence[calls.nearest == calls.truth]
-    return float(right.quantile(0.02)) if len(right) >= 20 else -1.0

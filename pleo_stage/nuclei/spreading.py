@@ -20,7 +20,7 @@ from .attributes import PLEOMORPHIC, MeasuredAttributes, NetworkAttributes, attr
 from .inputs import PROFILE_TRUST, Profiles, crop_size_px, inputs_of, masked_crops
 from .match import MATCHED
 from .segmentation import Segmentation
-from .siamese import DESCRIPTORS, LINEAR, Classifier, Examples, LinearClassifier, explain_sample
+from .siamese import DESCRIPTORS, LINEAR, Classifier, Examples, LinearClassifier, checked_sample
 from .store import Nuclei
 from ..settings import Settings
 
@@ -113,7 +113,7 @@ class Learnt:
     def calls(self, profiles: np.ndarray, inputs: np.ndarray) -> pd.DataFrame:
         "`label`, `nearest` and `confidence`. `inputs` are what the classifier's own backbone sees."
         if not isinstance(self.classifier, LinearClassifier):
-            return self.classifier(inputs)[["label", "nearest", "confidence"]]
+            return self.classifier(inputs)
         if not self.measured.models:
             return self.classifier(profiles)
         pleomorphic = self.known[(self.known.broad == PLEOMORPHIC) & self.known.index.isin(self.classifier.classes)]
@@ -189,7 +189,7 @@ def learn(examples: Examples, inputs: np.ndarray, backbone: str, settings: Setti
     "A classifier and the measured attributes."
     table = examples.table
     saw_unmarked = bool(table.sampled.any())
-    explained = explain_sample(examples) if saw_unmarked else np.array([], object)
+    explained = checked_sample(examples) if saw_unmarked else np.array([], object)
     others = np.flatnonzero(table.sampled)[explained == OTHER]
     classifier: LinearClassifier | Classifier
     if backbone == LINEAR or (len(set(table.label) - {""}) == 1 and not len(others)):  # a triplet needs two classes

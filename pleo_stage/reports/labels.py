@@ -252,6 +252,8 @@ def show_classes(report: Report, result: Labelling, settings: Settings, viewer: 
         view = slide_viewer(result.found.ok, partial(_view, result), result.colours, most_fields=4)
         report.viewer(view, "The labelled nuclei. Each slide's GeoJSON shows all of them in QuPath.")
     report.heading("The classes")
+    if "epithelial" in shares and "epithelial" not in run["classes"]:
+        report.text("Epithelial nuclei look like tumour, but lie outside the tumour or in a region drawn as normal.")
     if pictures := _random_pictures(result, counts, settings.study.seed):
         _show_sample(report, pictures, shares)
     report.table(
