@@ -10,6 +10,7 @@ import pytest
 import shapely
 from helpers import write_qupath
 
+from pleo_stage.commands import grade, nuclei
 from pleo_stage.files import InputError
 from pleo_stage.nuclei.labeller import label_nuclei, teach
 from pleo_stage.nuclei.mark_matching import match_slides
@@ -17,7 +18,6 @@ from pleo_stage.nuclei.segmentation import segment_slides
 from pleo_stage.nuclei.segmentation_scores import paired_dots
 from pleo_stage.nuclei.spreading import mark_folds, owners_of
 from pleo_stage.nuclei.typed import shipped_types
-from pleo_stage.commands import grade, nuclei
 from pleo_stage.reports.review import review
 from pleo_stage.settings import load_settings
 from pleo_stage.slides.annotations import ellipse
@@ -138,6 +138,12 @@ def test_unmarked_kinds_are_other_and_marked_ones_are_found(label):
     assert (table.label[table.true_kind == "lymphocyte"] == "Lymphocyte").mean() > 0.85
     assert (table.cell_type == table.true_kind).mean() > 0.9
     assert table.large.equals(table.label == "large nucleus")
+
+
+def test_a_rare_class_that_cannot_be_learnt_does_not_take_the_ordinary_nuclei(label):
+    ordinary = SHUFFLED[(SHUFFLED.kind == "tumour") & ~SHUFFLED.large]
+    table = label(ATYPICAL + dots(ordinary[:8], "vague"))
+    assert (table.label[(table.true_kind == "tumour") & (table.true_radius_um < 4.4)] == "other").mean() > 0.85
 
 
 def test_marks_on_every_kind_leave_other_empty(label):

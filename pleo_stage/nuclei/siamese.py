@@ -28,9 +28,9 @@ from .softmax import Softmax
 from ..settings import SpreadSettings, StudySettings
 
 # %% auto #0
-__all__ = ['FEWEST_MARKS', 'LINEAR', 'DESCRIPTORS', 'Examples', 'likeness', 'class_shares', 'explain_sample', 'LinearClassifier',
-           'checked_sample', 'Embedder', 'random_triplets', 'mined_triplet_loss', 'train_embedder', 'Classifier',
-           'cluster_scores']
+__all__ = ['FEWEST_MARKS', 'LINEAR', 'DESCRIPTORS', 'Examples', 'likeness', 'class_shares', 'main_classes', 'distinctness',
+           'believable_shares', 'explain_sample', 'LinearClassifier', 'checked_sample', 'Embedder', 'random_triplets',
+           'mined_triplet_loss', 'train_embedder', 'Classifier', 'cluster_scores']
 
 # %% ../../nbs/03_siamese.ipynb #85604d53
 FEWEST_MARKS = 3
@@ -57,6 +57,16 @@ class Examples:
     def truth(self) -> np.ndarray:
         "The position of each nucleus's mark in `classes`, or -1."
         return pd.Index(self.classes).get_indexer(self.table.label)
+
+    @property
+    def marks(self) -> np.ndarray:
+        "How many marks each of `classes` has."
+        return np.bincount(self.truth + 1, minlength=len(self.classes) + 1)[1:]
+
+    @property
+    def mostly(self) -> np.ndarray:
+        "The cell type that each of `classes` mostly looks like."
+        return self.looks.idxmax(axis=1)[self.classes].to_numpy(object)
 
     @property
     def looks(self) -> pd.DataFrame:
@@ -95,27 +105,60 @@ def class_shares(examples: Examples, scores: np.ndarray) -> np.ndarray:
     return np.array(shares)
 
 # %% ../../nbs/03_siamese.ipynb #63a0251b
+_MINOR_BELOW = 0.5  # of the main class's marks
+_MOST_NUCLEI_A_MARK = 2.0  # times the main class's
+_DISTINCT_FROM = 0.87
+
+
+def main_classes(examples: Examples) -> np.ndarray:
+    "For each class, the position of the most marked class of the same cell type."
+    return pd.Series(examples.marks).groupby(examples.mostly).transform("idxmax").to_numpy()
+
+
+def distinctness(examples: Examples, scores: np.ndarray) -> np.ndarray:
+    "For each class, how often a mark outscores a random nucleus of the same cell type. Chance gives 0.5."
+    truth = examples.truth
+    shares = []
+    for number, cell_type in enumerate(examples.mostly):
+        of_type = (examples.table.shipped == cell_type).to_numpy()
+        outscores = scores[of_type & (truth == number), number, None] > scores[of_type & examples.table.sampled, number]
+        shares.append(outscores.mean() if outscores.size else 1.0)
+    return np.array(shares)
+
+
+def believable_shares(examples: Examples, scores: np.ndarray) -> np.ndarray:
+    "`class_shares`, with those of minor and indistinct classes held down."
+    shares = class_shares(examples, scores)
+    main = main_classes(examples)
+    relative_marks = examples.marks / examples.marks[main]
+    is_doubted = (relative_marks < _MINOR_BELOW) & (distinctness(examples, scores) < _DISTINCT_FROM)
+    return np.where(is_doubted, np.minimum(shares, _MOST_NUCLEI_A_MARK * relative_marks * shares[main]), shares)
+
+# %% ../../nbs/03_siamese.ipynb #635bc5fa
 _COVERED_FROM = 0.75
 _DOUBT = 1.5
+_REACH = 1.15
+_INDISTINCT_UP_TO = 0.7
 
 
 def explain_sample(examples: Examples) -> np.ndarray:
     "For each nucleus of the sample, the class that it is most like, or `other`."
     scores = likeness(examples)
-    shares = class_shares(examples, scores)
+    shares = believable_shares(examples, scores)
+    main = main_classes(examples)
+    whole_types = examples.mostly[distinctness(examples, scores)[main] <= _INDISTINCT_UP_TO]
     sample = examples.table[examples.table.sampled]
-    from_the_top = 1 - rankdata(scores[examples.table.sampled], axis=0) / len(sample)
-    remoteness = from_the_top / (shares + 1 / len(sample))  # below 1 within the class
-    labels = np.array(examples.classes, object)[remoteness.argmin(1)]
-
-    marks = np.bincount(examples.truth + 1)[1:]
-    generous_shares = shares * (1 + _DOUBT / np.sqrt(marks))
+    sample_scores = scores[examples.table.sampled]
+    benefit_of_doubt = 1 + _DOUBT / np.sqrt(examples.marks)
     looks = examples.looks.reindex(index=examples.classes, columns=sample.shipped.unique(), fill_value=0)
+    labels = np.empty(len(sample), object)
     for cell_type, rows in sample.groupby("shipped").indices.items():
-        within_type = looks[cell_type].to_numpy() * len(sample) / len(rows)
-        if generous_shares @ within_type < _COVERED_FROM:
-            nearest = remoteness[rows].min(1)
-            labels[rows[nearest >= np.quantile(nearest, shares @ within_type)]] = OTHER
+        expected = len(sample) * shares * looks[cell_type].to_numpy()  # nuclei of each class among those of this type
+        remoteness = rankdata(-sample_scores[rows], axis=0) / expected.clip(1e-3)  # up to 1 within the class
+        labels[rows] = np.array(examples.classes, object)[remoteness.argmin(1)]
+        adds_up = expected @ benefit_of_doubt >= _COVERED_FROM * len(rows)
+        if not adds_up and cell_type not in whole_types:
+            labels[rows[remoteness.min(1) > _REACH]] = OTHER
     return np.where(sample.label.isin([*examples.classes, OTHER]), sample.label, labels)
 
 # %% ../../nbs/03_siamese.ipynb #607f36f9
@@ -149,14 +192,14 @@ class LinearClassifier:
         "Learn from the marks, and from what `explain_sample` said of the sample."
         classes = examples.classes
         table = examples.table
-        groups = list(examples.looks.idxmax(axis=1)[classes])
+        groups = list(examples.mostly)
         guess = pd.Series("", table.index, object)
         guess[table.sampled] = explained
 
         is_marked = table.label.to_numpy(object)[:, None] == classes
         is_guessed = guess.to_numpy()[:, None] == classes
         type_agrees = table.shipped.to_numpy(object)[:, None] == groups
-        mark_weights = np.sqrt(is_marked.sum(0).mean() / is_marked.sum(0))
+        mark_weights = np.sqrt(examples.marks.mean() / examples.marks)
         of_classes = np.where(is_marked, mark_weights, _GUESS_WEIGHT * (is_guessed & type_agrees))
         other_weights = np.select([table.label == OTHER, guess == OTHER], [1, _SAMPLE_WEIGHT], 0)
         of_other = pd.get_dummies(table.shipped.where(other_weights > 0)).mul(other_weights, axis=0)

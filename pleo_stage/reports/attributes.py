@@ -48,7 +48,7 @@ def _finding(held_out: pd.DataFrame, scores: pd.DataFrame) -> str:
     sentences = [
         f"Using {in_use}, every attribute was right for {right[in_use]:,} of {total:,} atypical nuclei from a held-out "
         f"{truth.held_out.iloc[0]} ({share.value:.0%}, 95% interval {share.low:.0%} to {share.high:.0%}).",
-        *(f"Using {method} it was {count:,}." for method, count in right.iloc[1:].items()),
+        *(f"Using {method}, it was {count:,} of {total:,}." for method, count in right.iloc[1:].items()),
     ]
     if right.max() > right[in_use]:
         sentences.append(f"So {right.idxmax()} did better than the method in use.")
@@ -76,6 +76,11 @@ def show_attributes(report: Report, held_out: pd.DataFrame, settings: AttributeS
     scores = compare_methods(held_out)
     truth = held_out[held_out.method == "marks"]
     report.finding(_finding(held_out, scores))
+    if "head" in set(held_out.method) and settings.blocks:
+        report.note(
+            f"The network had only the first {counted(settings.blocks, 'block')} of {settings.backbone} and "
+            f"{counted(settings.steps, 'step')} of training. A whole model, trained for longer, may do better."
+        )
     report.explain("broad accuracy", "the share of marks rightly called reference, mitotic or pleomorphic")
     report.explain("exact match ratio", "the share of pleomorphic nuclei for which every attribute is right")
     figure, (ax,) = panels(size=(7.5, 1.4 + 0.42 * len(scores)))
@@ -92,7 +97,7 @@ def show_attributes(report: Report, held_out: pd.DataFrame, settings: AttributeS
     )
     report.table(scores.reset_index(), "scores", caption)
     report.methods(_methods_text(settings))
-    report.made_with("Attributes", settings.model_dump(exclude={"describe_up_to"}))
+    report.made_with("Attributes", settings.model_dump())
 
 # %% ../../nbs/lib/reports/attributes.ipynb #e96c2e73
 def correlations(table: pd.DataFrame, is_pleomorphic: np.ndarray) -> pd.DataFrame:
@@ -106,11 +111,11 @@ def show_correlations(report: Report, held_out: pd.DataFrame) -> None:
     tables = _by_method(held_out)
     is_pleomorphic = (held_out.broad[held_out.method == "marks"] == PLEOMORPHIC).to_numpy()
     report.heading("Do the attributes go together?")
-    figure, axes = panels(len(tables), size=(2.9, 3.4))
+    figure, axes = panels(len(tables), size=(3.0, 3.7))
     for ax, (method, table) in zip(axes, tables.items(), strict=True):
         matrix = correlations(table, is_pleomorphic)
         names = [name.replace("_", " ") for name in matrix]
-        image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1)
+        image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
         ax.set_xticks(range(len(names)), names, rotation=90, size=8)
         ax.set_yticks(range(len(names)), names if ax is axes[0] else [], size=8)
         ax.set_title(method)

@@ -267,7 +267,10 @@ def show_classes(report: Report, result: Labelling, settings: Settings, viewer: 
         "To measure how many labels are right, import a slide's file from the folder review into QuPath, give each "
         "annotation its true class, export them, and run pleo-stage review on the export."
     )
-    report.table(counts.reset_index(allow_duplicates=True), "classes", "Nuclei by slide and class.")
+    by_slide = counts.reset_index(allow_duplicates=True)
+    by_label = counts.T.rename_axis("class").reset_index(allow_duplicates=True)
+    narrower = by_label if len(counts) < counts.shape[1] else by_slide
+    report.table(by_slide, "classes", "Nuclei by slide and class.", narrower)
     report.methods(_methods_text(result, settings))
     if run["classifier"] == "trained":
         report.made_with("Spreading", settings.spread.model_dump())
@@ -282,11 +285,14 @@ def show_labels(report: Report, result: Labelling, settings: Settings, viewer: b
     show_attribute_shares(report, result)
 
 # %% ../../nbs/lib/reports/labels.ipynb #3c14b36d
+_OTHER_ON_WHITE = "#CFCFCF"
+
+
 @styled()
 def show_embeddings(report: Report, embeddings: Any, colours: dict[str, str] | None = None) -> None:
     "Add the result of `embedding_step` to `report`."
     points = embeddings.points
-    colours = colours or class_colours(points.label)
+    colours = (colours or class_colours(points.label)) | {OTHER: _OTHER_ON_WHITE}
     if points.method.nunique() > 1:
         report.heading("The methods compared")
         report.explain("marks alone", "the nearest class centroid, learnt without unmarked nuclei as in the paper")

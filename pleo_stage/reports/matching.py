@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from ..core.palette import DRAWN_REGION, LEFT_OUT, PALETTE, UNMATCHED, class_colours
+from ..core.palette import DRAWN_REGION, LEFT_OUT, PALETTE, UNMATCHED
 from ..core.plots import class_legend, crowded_region, draw_shapes, panels, show_slide, state, styled
 from ..files import counted, some
+from ..nuclei.labelling import colours_of
 from ..nuclei.mark_matching import MARK_COLUMNS
 from ..nuclei.match import MATCHED, NO_NUCLEI, rule_accuracy
 from ..nuclei.segmentation import Segmentation
@@ -118,7 +119,7 @@ def _show_field(report: Report, nuclei: Nuclei, drawn: pd.DataFrame, colours: di
     matched = in_view[(in_view.status == MATCHED) & in_view.row.isin(outlines.index)]
     unmatched = in_view[in_view.status != MATCHED]
 
-    figure, (as_drawn, as_meant) = panels(2, size=(4.8, 5.6))
+    figure, (as_drawn, as_meant) = panels(2, size=(4.8, 6.1))
     show_slide(as_drawn, nuclei.slide, region, "As drawn")
     show_slide(as_meant, nuclei.slide, region, "The nuclei that they mean")
     draw_shapes(as_drawn, matched.geometry, matched.label.map(colours), width=1.8)
@@ -128,8 +129,9 @@ def _show_field(report: Report, nuclei: Nuclei, drawn: pd.DataFrame, colours: di
         draw_shapes(ax, unmatched.geometry, UNMATCHED, width=1.8, dashed=True)
     state(as_drawn, f"n = {counted(len(in_view), 'mark')}")
     state(as_meant, f"{len(in_view) - len(unmatched):,} matched")
-    class_legend(figure, {name: colours[name] for name in sorted(set(matched.label))} | {"unmatched": UNMATCHED})
-    caption = f"The most marked field of {drawn.slide_id.iloc[0]}. Nuclei outlined in white have no mark."
+    class_legend(figure, {name: colours[name] for name in sorted(set(matched.label))})
+    slide_id = drawn.slide_id.iloc[0]
+    caption = f"The most marked field of {slide_id}. Dashed marks were not used. White outlines have no mark."
     report.figure(figure, "marks", caption)
 
 # %% ../../nbs/lib/reports/matching.ipynb #82c12056
@@ -156,7 +158,7 @@ def show_matching(report: Report, found: Segmentation, marks: pd.DataFrame) -> N
     "Add the marks, beside the nuclei that they were taken to mean."
     report.finding(matching_finding(marks))
     drawn = marks[marks.kind != "region"]
-    colours = class_colours([*drawn.label[drawn.status == MATCHED]])
+    colours = colours_of([*drawn.label[drawn.status == MATCHED]])
     if len(drawn):
         most_marked = drawn.slide_id.mode()[0]
         _show_field(report, found.nuclei(most_marked), drawn[drawn.slide_id == most_marked], colours)
