@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint exported export
+.PHONY: install demo lab test lint exported export
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/pleo-stage demo
+
+lab: install
+	$(BIN)/jupyter lab nbs/+start_here.ipynb
 
 # One worker runs the demo and its tests, and the other runs the rest.
 test: lint exported
