@@ -207,14 +207,21 @@ def test_an_encoder_runs_where_a_gpu_is_counted_and_cannot_start(monkeypatch):
 )
 def test_precision_follows_onednns_limit(monkeypatch, limit, has_it):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr("cv2.checkHardwareSupport", lambda feature: True)
+    monkeypatch.delenv("ATEN_CPU_CAPABILITY", raising=False)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
     assert devices.fast_dtype(torch.device("cpu")) == (torch.bfloat16 if has_it else torch.float32)
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+    assert devices.fast_dtype(torch.device("cpu")) == torch.float32
 
 
-def test_precision_follows_atens_limit():
-    code = "from pleo_stage.nets.devices import cpu_has_bfloat16; print(cpu_has_bfloat16())"
-    limited = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+def test_a_converted_resnet_needs_no_pytorch():
+    quickest_encoder(find_encoder("resnet18"), precision="float32")
+    code = (
+        "import sys; from pleo_stage.nets import cpu_resnets, encoder_lookup\n"
+        "cpu_resnets.quickest_encoder(encoder_lookup.find_encoder('resnet18')); print('torch' in sys.modules)"
+    )
+    limited = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     assert subprocess.check_output([sys.executable, "-c", code], env=limited, text=True).strip() == "False"
 
 

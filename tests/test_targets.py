@@ -28,6 +28,8 @@ def read(tmp_path):
     ("cells", "settings", "kind", "classes"),
     [
         (["Positive", "Negative"] * 23 + ["Indeterminate"] * 2, {}, "binary", ("Negative", "Positive")),
+        (["+", "-", "NA"], {}, "binary", ("negative", "positive")),
+        (["+++", "-", "+"], {}, "ordered", ("0", "1+", "3+")),
         (["Y", "no", "yes", "N"], {}, "binary", ("no", "yes")),
         (["2.0", "1", "3", "2"], {}, "ordered", ("1", "2", "3")),
         (["3+", "0", "2+", "1+"], {}, "ordered", ("0", "1+", "2+", "3+")),

@@ -58,14 +58,12 @@ COLUMNS = {
     "excluded": ["excluded", "exclude"],
 }  # fmt: skip
 _GRADE_COLUMNS = ["grade", "pleomorphism", "nuclear grade", "nuclear pleomorphism"]  # in a table of grades
+_OUR_NAMES = {plain(name): ours for ours, theirs in COLUMNS.items() for name in (ours, *theirs)}
 
 
 def our_name(heading: str) -> str:
     "Our name for the column with this heading; the heading itself if it is none of ours."
-    for ours, theirs in COLUMNS.items():
-        if plain(heading) in map(plain, [ours, *theirs]):
-            return ours
-    return heading
+    return _OUR_NAMES.get(plain(heading), heading)
 
 # %% ../../nbs/lib/clinical/rows.ipynb #38c1373b
 BARCODE = r"(?i)TCGA-\w\w-\w{4}"
@@ -209,6 +207,17 @@ def _stated_reason(text: str) -> str:
     except ValueError:
         return "" if plain(text) == "none" else text
 
+# %% ../../nbs/lib/clinical/rows.ipynb #c362ea37
+_DASHES = ("-", "–", "−")
+
+
+def _signs_spelt_out(cells: pd.Series) -> pd.Series:
+    if cells.isin(["++", "+++"]).any():
+        return cells.replace(dict.fromkeys(_DASHES, "0") | {"+": "1+", "++": "2+", "+++": "3+"})
+    if (cells == "+").any():
+        return cells.replace(dict.fromkeys(_DASHES, "negative") | {"+": "positive"})
+    return cells
+
 # %% ../../nbs/lib/clinical/rows.ipynb #77da4670
 class Rows(NamedTuple):
     path: Path
@@ -259,6 +268,8 @@ def read_rows(path: Path, columns: Mapping[str, str], target: str | None = None,
     if "is_primary" in table:  # GDC lists a patient's other cancers too
         primary = flags(table, "is_primary", path)
         table = table[primary | ~primary.groupby(table.patient_id).transform("any")]
+    others = [column for column in table if our_name(column) not in COLUMNS]
+    table[others] = table[others].apply(_signs_spelt_out)
     table = _with_categories(table, path)
     notes: list[str] = []
     staged = _staged(table if target == "stage" else _without_unreadable_stages(table), "stage" in columns, path, notes)

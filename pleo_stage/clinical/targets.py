@@ -95,7 +95,7 @@ _THE_REST = ("other", "others", "rest")  # comes first, so that the named class 
 _LADDERS = (
     ("0", "i", "ii", "iii", "iv"),
     ("tis", "t0", "t1", "t2", "t3", "t4"),
-    ("negative", "neg", "-", "low", "equivocal", "intermediate", "medium", "moderate", "high", "positive", "pos", "+"),
+    ("negative", "neg", "low", "equivocal", "intermediate", "medium", "moderate", "high", "positive", "pos"),
     ("no", "n", "false", "absent", "present", "true", "y", "yes"),
     ("normal", "benign", "atypical", "malignant"),
     ("small", "early", "late", "advanced", "large"),

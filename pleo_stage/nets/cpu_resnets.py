@@ -9,15 +9,17 @@ import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from ..files import atomic, digest
-from .devices import fast_dtype, pick_device
 from .encoder_lookup import EncoderSpec
-from .encoders import Encoder
+from .hardware import is_surely_cpu, may_have_bfloat16
 from .int8 import int8_threads, load_int8
+
+if TYPE_CHECKING:
+    from pleo_stage.nets.encoders import Encoder
 
 # %% auto #0
 __all__ = ['CpuResNet', 'quickest_encoder']
@@ -28,6 +30,10 @@ _EXAMPLE_PX = 64
 
 
 def _convert(spec: EncoderSpec, path: Path) -> None:
+    import torch
+
+    from pleo_stage.nets.encoders import Encoder
+
     example = torch.zeros(1, 3, _EXAMPLE_PX, _EXAMPLE_PX)
     sizes = {"input": {2: "height", 3: "width"}}
     with atomic(path) as scratch, warnings.catch_warnings():
@@ -70,10 +76,19 @@ class CpuResNet:
             return np.concatenate([features for (features,) in pool.map(self.run, singles)])
 
 
+def _is_float32_on_cpu(device: str, precision: str) -> bool:
+    if is_surely_cpu(device) and (precision == "float32" or not may_have_bfloat16()):
+        return True
+    from pleo_stage.nets.devices import cpu_has_bfloat16, pick_device
+
+    return pick_device(device).type == "cpu" and (precision == "float32" or not cpu_has_bfloat16())
+
+
 def quickest_encoder(spec: EncoderSpec, device: str = "cpu", precision: str = "auto") -> Encoder | CpuResNet:
     "The encoder of `spec`, in the form that is quickest on `device`."
-    where = pick_device(device)
-    in_float32 = precision == "float32" or fast_dtype(where) == torch.float32
-    if where.type == "cpu" and in_float32 and spec.architecture.startswith("resnet") and not spec.input_px:
+    is_resnet = spec.architecture.startswith("resnet") and not spec.input_px
+    if is_resnet and _is_float32_on_cpu(device, precision):
         return CpuResNet(spec)
+    from pleo_stage.nets.encoders import Encoder
+
     return Encoder(spec).frozen(device, precision)

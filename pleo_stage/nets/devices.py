@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 
 from ..files import InputError
+from .hardware import may_have_bfloat16
 
 log = logging.getLogger(__name__)
 
@@ -81,14 +81,11 @@ def _first_usable(gpus: list[str]) -> torch.device:
 # %% ../../nbs/lib/nets/devices.ipynb #742a41ca
 _FIRST_WITH_BFLOAT16 = 8  # CUDA's compute capability
 _FIRST_WITH_FLOAT16 = 7
-_LIMITS_WITH_BFLOAT16 = ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10")
 
 
 def cpu_has_bfloat16() -> bool:
     "Whether the processor has bfloat16, and neither ONEDNN_MAX_CPU_ISA nor ATEN_CPU_CAPABILITY holds it back."
-    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
-    is_allowed = any(word in limit.upper() for word in _LIMITS_WITH_BFLOAT16)
-    return is_allowed and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+    return may_have_bfloat16() and torch.cpu._is_avx512_bf16_supported()
 
 
 def fast_dtype(device: torch.device, frozen: bool = False) -> torch.dtype:
