@@ -27,6 +27,7 @@ from .segmentation import segmentation_results
 from .spreading import backbone_results, matching_results, spreading_results
 from .stage import endpoint_results, organ_results, published_results, staging_results
 from .tumour import tumour_results
+from .unmarked import unmarked_results
 from ..settings import suggest
 
 log = logging.getLogger("pleo_stage")
@@ -85,6 +86,7 @@ def rebuild(data: Path, out: Path, only: Iterable[str] = ()) -> None:
             "cell_types": lambda: cell_type_results(data),
             "matching": lambda: matching_results(data, Path(scratch, "nucls")),
             "spreading": lambda: spreading_results(dotted()),
+            "unmarked": lambda: unmarked_results(data, dotted(), Path(scratch, "unmarked")),
             "backbones": lambda: backbone_results(dotted()),
             "pleomorphism": lambda: pleomorphism_results(data),
             "stain": lambda: stain_results(data),

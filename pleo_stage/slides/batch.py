@@ -23,6 +23,7 @@ from ..core.outputs import private_folder
 from ..core.progress import progress
 from ..core.threads import usable_cores
 from ..files import InputError, digest
+from ..nets.hardware import is_surely_cpu
 from ..settings import StudySettings
 from .isolation import Row, Task, crash_note, crashed, in_processes, noting, on_dask
 from .reading import SlideFile
@@ -57,6 +58,8 @@ NETWORK_TURN = Lock()
 
 def feeders(device: str) -> int:
     "How many threads should share a network on `device`."
+    if is_surely_cpu(device):  # known without importing torch
+        return 0
     from pleo_stage.nets.devices import pick_device
 
     return 0 if pick_device(device).type == "cpu" else READERS
