@@ -16,7 +16,7 @@ import pandas as pd
 import tifffile
 import torch
 
-from pleo_stage.study.demo_tissue import Plan, make_scene, paint
+from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
 
 BIN = Path(sys.executable).parent
 # A child's peak memory starts from its parent's, so a bare interpreter starts each command.
@@ -104,3 +104,15 @@ def write_bags(folder: Path, patients: int, patches: int, width: int) -> Path:
     table = pd.DataFrame({"patient_id": [f"P{number}" for number in range(patients)], "stage": stages + 1})
     table.to_csv(path := folder.with_suffix(".csv"), index=False)
     return path
+
+
+def train_small_model(work: Path) -> Path:
+    """A model of ResNet-50 features from 24 generated slides. It serves for timing only."""
+    rng = np.random.default_rng(0)
+    patients = [f"P{number}" for number in range(24)]
+    for patient in patients:
+        write_slide(work / f"slides/{patient}.svs", paint(rng, make_scene(rng, Plan((896, 896))), 4.0)[0], 4.0)
+    pd.DataFrame({"patient_id": patients, "stage": [1, 2, 3] * 8}).to_csv(work / "stages.csv", index=False)
+    run(BIN / "pleo-stage", "features", work / "slides", "--encoder", "resnet50", "-o", work / "bags")
+    run(BIN / "pleo-stage", "train", work / "bags", "--labels", work / "stages.csv", "-o", work / "model")
+    return work / "model"

@@ -4,9 +4,8 @@ python benchmarks/wide.py [PART ...]
 """
 
 import argparse
-import cProfile
 import itertools
-import pstats
+import json
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import BIN, linked, region, run, scratch, timed, write_bags, write_large_slide
+import shapely
+from common import BIN, linked, region, run, scratch, timed, train_small_model, write_bags, write_large_slide
 
 from pleo_stage.clinical.cohorts import pair_slides, read_cohort
 from pleo_stage.files import remove, shipped
@@ -94,43 +94,24 @@ def nuclei(work: Path) -> Rows:
     yield f"Python, file to outlines, 3000 px, {len(table):,} nuclei", (timed(partial(afresh, whole=False)), None)
     yield "Python, all of `nuclei` on it", (timed(afresh), None)
     yield "Python, the same with marks", (timed(partial(afresh, work / "region.csv")), None)
-    with cProfile.Profile() as profile:
-        afresh(work / "region.csv")
-    ours = {("stitch.py", "add"), ("stitch.py", "finish"), ("labelling.py", "match_slides")}
-    spent = [row[3] for (file, _, name), row in pstats.Stats(profile).stats.items() if (Path(file).name, name) in ours]
-    yield "of which stitching and matching (under the profiler)", (sum(spent), None)
     yield "`nuclei` on it", cli("nuclei", slide, "-o", work / "command")
     large = write_large_slide(work / "large.svs", 9600, 9600, glass=False)
     yield "`nuclei`, ten times the area", cli("nuclei", large, "-o", work / "large")
 
 
-def million(work: Path) -> Rows:
-    """All but the segmenting, whose memory does not depend on the slide: one region's nuclei are laid out 306 times."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    write_slide(work / "region.svs", region(3000), 0.25)
-    cli("nuclei", work / "region.svs", "-o", work / "out")
-    store = work / "out/.work/region"
-    nuclei = pa.concat_tables(pq.read_table(part) for part in sorted(store.glob("0*.parquet")))
-    for number, (x, y) in enumerate(np.ndindex(18, 17)):
-        moved = nuclei.set_column(0, "x", [nuclei["x"].to_numpy() + 3000 * x])
-        pq.write_table(moved.set_column(1, "y", [nuclei["y"].to_numpy() + 3000 * y]), store / f"{number:06d}.parquet")
-    yield (
-        f"`nuclei`, from {306 * len(nuclei):,} outlines to every file",
-        cli("nuclei", work / "region.svs", "-o", work / "out"),
-    )
+def grade(work: Path) -> Rows:
+    """The tumour is drawn, so that its area is known. The time should not grow with it."""
+    slide = write_large_slide(work / "large.svs", 80_000, 60_000, glass=False)
+    for side_px in (20_000, 60_000):
+        outline = shapely.box(0, 0, side_px, side_px).__geo_interface__
+        drawn = {"type": "Feature", "geometry": outline, "properties": {"classification": {"name": "Tumor"}}}
+        (work / "large.geojson").write_text(json.dumps([drawn]))
+        timing = cli("grade", slide, "--marks", work / "large.geojson", "-o", work / f"out{side_px}")
+        yield f"`grade`, {(side_px / 4000) ** 2:.0f} mm² of tumour", timing
 
 
 def case(work: Path) -> Rows:
-    rng = np.random.default_rng(0)
-    for number in range(24):
-        write_slide(work / f"slides/P{number}.svs", paint(rng, make_scene(rng, Plan((896, 896))), 4.0)[0], 4.0)
-    pd.DataFrame({"patient_id": [f"P{n}" for n in range(24)], "stage": [1, 2, 3] * 8}).to_csv(
-        work / "l.csv", index=False
-    )
-    cli("features", work / "slides", "--encoder", "resnet50", "-o", work / "bags")
-    cli("train", work / "bags", "--labels", work / "l.csv", "-o", work / "model")
+    train_small_model(work)
     slide = write_large_slide(work / "large.svs", 80_000, 60_000)
     yield "`case`, ResNet-50, a slide of 80,000 x 60,000 px", cli("case", work / "model", slide, "-o", work / "out")
     yield "`case`, ten such slides", cli("case", work / "model", linked(slide, 10), "-o", work / "ten")
@@ -146,7 +127,8 @@ def replicate(demo: Path, study: Path, copies: int) -> None:
         for copy, file in itertools.product(range(copies), files):
             (folder / f"{copy}-{file.path.name}").symlink_to(file.path)
             if drawn:
-                (folder / f"{copy}-{file.slide_id}.geojson").symlink_to(drawn / f"{file.slide_id}.geojson")
+                name_of_marks = f"{file.slide_id.removesuffix('.ome')}.geojson"
+                (folder / f"{copy}-{name_of_marks}").symlink_to(drawn / name_of_marks)
                 keys["marks" if given.marks else "annotations"] = name
         if given.clinical:
             if given.annotations:
@@ -181,7 +163,7 @@ def chapters(work: Path) -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start, tables, features, many, stage, nuclei, million, case, chapters)}
+    parts = {part.__name__: part for part in (start, tables, features, many, stage, nuclei, grade, case, chapters)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     names = parser.parse_args().parts or parts
