@@ -16,14 +16,19 @@ from pleo_stage.clinical.targets import read_for_training
 from pleo_stage.core.metrics import METRICS
 from pleo_stage.files import InputError, read_json, write_json
 from pleo_stage.public.stage import SPOILT, deletion_effects
+from pleo_stage.reports import external
+from pleo_stage.reports.page import Report
 from pleo_stage.settings import load_settings
 from pleo_stage.stage import training
 from pleo_stage.stage.bags import gather_bags, split_patients
 from pleo_stage.stage.decisions import fit_decision
+from pleo_stage.stage.external import SlideClusters
 from pleo_stage.stage.features import find_features
+from pleo_stage.stage.model import save_model
 from pleo_stage.stage.outcomes import Outcome
 from pleo_stage.stage.predictions import patient_digest
-from pleo_stage.stage.scoring import by_predictor, read_predictions
+from pleo_stage.stage.scoring import Scored, by_predictor, read_predictions
+from pleo_stage.study import external_steps
 from pleo_stage.study.demo_tissue import write_slide
 
 STORED = Path(__file__).parent / "stored/1"
@@ -176,8 +181,6 @@ def test_each_patient_is_tested_once_and_predict_agrees(bags, recipe):
 
 
 def test_hold_out_patients_shape_nothing(bags, tmp_path):
-    from pleo_stage.stage.model import save_model
-
     labels = read_text_table(bags[1]).rename(columns={"age": "years"})
     labels.to_csv(bags[1], index=False)
     first = fit(*bags, covariates="years")
@@ -216,6 +219,45 @@ def test_patients_who_fine_tuned_the_encoder_are_refused(bags, monkeypatch):
         fit(*bags)
     monkeypatch.setattr(training, "finetuned_patients", lambda identity: {patient_digest("elsewhere")})
     assert fit(*bags).has_seen(["Elsewhere"])
+
+
+@pytest.mark.parametrize("name", ["binary", "covariates"])
+def test_the_chapters_read_a_cohort_as_the_commands_do(tmp_path, name):
+    for cohort in "ab":
+        (tmp_path / cohort).mkdir()
+        write_cohort(tmp_path / cohort)
+    other = read_text_table(tmp_path / "b/labels.csv")
+    for slide_id in other.slide_id:
+        (tmp_path / f"b/bags/{slide_id}.npy").rename(tmp_path / f"b/bags/b{slide_id}.npy")
+    other = other.assign(slide_id="b" + other.slide_id, patient_id="b" + other.patient_id)
+    other.rename(columns={"patient_id": "Study no"}).to_csv(tmp_path / "b/labels.csv", index=False)
+    sections = [f"[cohort:{cohort}]\nfeatures = {cohort}/bags\nclinical = {cohort}/labels.csv" for cohort in "ab"]
+    (tmp_path / "settings.ini").write_text("\n".join([*sections, "columns = patient_id: Study no", "rules = none"]))
+    study = ps.Study(tmp_path, mil={"epochs": 1, "folds": 2} | TARGETS[name], resamples=100)
+
+    model = external_steps.model_to_test(study, "b", "a")
+    features = external_steps.features_to_test(study, "b", model)
+    clusters = external_steps.clusters_step(study, "b", features)
+    table = external_steps.predictions_step(study, "b", model, features, clusters.slides.slide_id)
+    options = {"labels": tmp_path / "b/labels.csv", "columns": {"patient_id": "Study no"}, "rules": "none"}
+    by_command, _ = commands.predict(model.folder, tmp_path / "b/bags", tmp_path / "out", **options)
+    pd.testing.assert_frame_equal(
+        table, by_command[by_command.patient_id.isin(table.patient_id)].reset_index(drop=True)
+    )
+
+    report = Report(tmp_path / "external.html", "External")
+    scored = Scored(table, model.target)
+    external.show_external(report, scored, model, features.cohort, study.settings.study)
+    external.show_clusters(report, clusters, model.target.labels(features.cohort).iloc[:, -1], ())
+    external.show_patients(report, scored, features.cohort, clusters, (), features.left_out)
+    assert f"{len(table)} patients of this cohort" in report.findings[0]
+
+
+def test_the_gallery_of_clusters_is_capped(tmp_path):
+    slides = pd.DataFrame({"cluster": np.arange(160) // 4, "typicality_rank": np.arange(160) % 4, "thumbnail": b"x"})
+    report = Report(tmp_path / "external.html", "External")
+    external._show_gallery(report, SlideClusters(slides.assign(slide_id="s"), np.zeros(0), pd.DataFrame()), ())
+    assert len(report.blocks[0]["pictures"]) == 24 and "24 of the 40 clusters" in report.blocks[0]["caption"]
 
 
 def test_unusable_cohorts_are_explained(bags):
@@ -307,6 +349,9 @@ def test_tables_from_elsewhere(tmp_path):
     assert read_predictions(path, [0.25]).called.tolist() == [0, 1, 1]
     with pytest.raises(InputError, match="one number, for pos"):
         read_predictions(path, [0.1, 0.2, 0.3])
+    path.write_text("patient_id,HER2,P_NEG,P_POS\na,neg,1,0\nb,pos,0,1\nc,pso,0,1")
+    with pytest.raises(InputError, match="line 4: HER2 is 'pso'"):
+        read_predictions(path)
     path.write_text("patient_id,stage,p_I,p_II,p_III,seen_in_training\na,I,1,0,0,perhaps")
     with pytest.raises(InputError, match="line 2"):
         read_predictions(path)

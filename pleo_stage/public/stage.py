@@ -169,7 +169,7 @@ def _controls(data: Path, bags: Bags) -> pd.DataFrame:
     return across_folds(values).rename(columns={"metric": "predictor"})
 
 
-def staging_results(data: Path, repeats: int = 5) -> Tables:
+def staging_results(data: Path, repeats: int = 3) -> Tables:
     "The default model of stage on folds of whole sites, with its map, its flags and two controls."
     settings = MilSettings()
     bags = tcga_bags(data, data / "tcga_bags/slides.csv", settings)
@@ -265,11 +265,11 @@ def _field_bags(examples: list[Example], key: Callable[[Example], str], encoder:
     "For each value of `key`: the features of the first few patches of its images."
     patches = defaultdict(list)
     for example in examples:
-        shrink = example.mpp / _FIELD_MPP
+        shrink = max(example.mpp / _FIELD_MPP, _PATCH_PX / min(example.rgb.shape[:2]))  # a small image still gives one
         rgb = cv2.resize(example.rgb, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
         rows, columns = (range(0, side - _PATCH_PX + 1, _PATCH_PX) for side in rgb.shape[:2])
         patches[key(example)] += [rgb[y : y + _PATCH_PX, x : x + _PATCH_PX] for y in rows for x in columns]
-    stacks = {name: np.stack(each[:_PATCHES_A_BAG]) for name, each in patches.items() if each}
+    stacks = {name: np.stack(each[:_PATCHES_A_BAG]) for name, each in patches.items()}
     return {name: encoder.encode(normalise(rgb, "slide", slide_stain=fit_stain(rgb))) for name, rgb in stacks.items()}
 
 

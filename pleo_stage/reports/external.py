@@ -51,8 +51,10 @@ def encoder_note(identity: dict, patient_ids: pd.Series) -> str:
 # %% ../../nbs/lib/reports/external.ipynb #d8ec3623
 def show_external(report: Report, scored: Scored, model: StageModel, cohort: Cohort, study: StudySettings) -> None:
     "Add how well the frozen `model` did on `cohort`, as a whole and by site and specimen."
-    show_scores(report, scored, study, "patients of this cohort")
     source = model.folder.name
+    describe_model(report, model)
+    report.methods(f"The model was trained on the cohort {source}, and applied without change.")
+    show_scores(report, scored, study, "patients of this cohort")
     report.finding(
         f"The model and its thresholds come unchanged from {source}, and it has seen none of these patients."
     )
@@ -64,8 +66,6 @@ def show_external(report: Report, scored: Scored, model: StageModel, cohort: Coh
     for column in ("site", "specimen"):
         if column in cohort.patients:
             show_by_group(report, scored, cohort.column(column), study)
-    describe_model(report, model)
-    report.methods(f"The model was trained on the cohort {source}, and applied without change.")
 
 
 def show_recalibration(report: Report, scored: Scored, settings: Settings) -> None:
@@ -124,12 +124,8 @@ def show_clusters(report: Report, clusters: SlideClusters, outcomes: pd.Series, 
     _show_gallery(report, clusters, dropped)
     table = slides[["slide_id", "patient_id", "x", "y", "cluster", "dropped"]]
     report.table(table, "slides", "Every slide's cluster.", table.drop(columns=["x", "y"]))
-    report.methods(
-        "Slides were clustered by DBSCAN on a t-SNE map of their mean features, and "
-        f"{counted(slides.dropped.sum(), 'slide')} in clusters chosen by eye left out."
-        if len(dropped)
-        else "Slides were clustered by DBSCAN on a t-SNE map of their mean features, and none was left out."
-    )
+    left_out = f"{slides.dropped.sum():,} were left out with their clusters" if len(dropped) else "none was left out"
+    report.methods(f"Slides were clustered by DBSCAN on a t-SNE map of their mean features, and {left_out}.")
 
 
 @styled()

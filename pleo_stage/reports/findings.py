@@ -54,13 +54,12 @@ def calls_sentence(scored: Scored, who: str) -> str:
 
 def ranking_sentence(scored: Scored, found: Estimate) -> str:
     "How well the model puts the patients in order."
-    verdict = "It ranks them better than chance"
-    if found.low <= CHANCE:
-        verdict = "It ranks them worse than chance" if found.high < CHANCE else "Its ranking cannot be told from chance"
-    sentence = f"{verdict}, with a {MAIN_METRICS[scored.main_metric]} of {with_interval(found)}."
+    figure = f"{MAIN_METRICS[scored.main_metric]} of {with_interval(found)}"
     if scored.is_survival and scored.truth.sum() < FEW_EVENTS:
-        sentence += f" That is too few events to rely on this figure, which needs at least {FEW_EVENTS}."
-    return sentence
+        return f"That is too few events to rely on its {figure}, which needs at least {FEW_EVENTS}."
+    if not found.excludes(CHANCE):
+        return f"Its ranking cannot be told from chance, with a {figure}."
+    return f"It ranks them {'better' if found.value > CHANCE else 'worse'} than chance, with a {figure}."
 
 
 def simpler_sentence(baseline: str, value: float, lead: Estimate) -> str:

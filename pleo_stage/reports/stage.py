@@ -33,7 +33,15 @@ from pleo_stage.stage.predictions import (
     outcome_name,
     score_columns,
 )
-from ..stage.scoring import FEWEST_IN_GROUP, Scored, by_group, by_predictor, gain, has_all_calls
+from pleo_stage.stage.scoring import (
+    FEWEST_EVENTS_IN_GROUP,
+    FEWEST_IN_GROUP,
+    Scored,
+    by_group,
+    by_predictor,
+    gain,
+    has_all_calls,
+)
 
 if TYPE_CHECKING:
     from pleo_stage.stage.model import StageModel
@@ -233,7 +241,8 @@ def show_by_group(report: Report, scored: Scored, groups: pd.Series, study: Stud
         table.insert(1, name, table[groups.name].map(values))
     shown = table.drop(columns=["metric", "value", "low", "high"])
     shown[readable(scored.main_metric)] = list(map(interval, table.itertuples()))
-    caption = f"Results by {groups.name}. The last column needs {FEWEST_IN_GROUP} patients, and more than one outcome."
+    needed = f"{FEWEST_EVENTS_IN_GROUP} events" if scored.is_survival else "two classes"
+    caption = f"Results by {groups.name}. The last column needs at least {FEWEST_IN_GROUP} patients, with {needed}."
     report.table(table, f"by_{plain(str(groups.name))}", caption, shown)
 
 

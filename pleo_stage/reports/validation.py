@@ -185,11 +185,11 @@ def _second_finding(model: StageModel, metrics: pd.DataFrame, tables: dict[str, 
     if len(tested) == is_held.sum():
         held, folds = (estimate(table, tested.main_metric) for table in (metrics, tables[MODEL]))
         sentences.append(agreement_sentence(held, folds, (~is_held).sum()))
-        if (gains := tables.get(f"model less {CLINICAL_ALONE}")) is not None:
-            sentence = gain_sentence(estimate(gains, tested.main_metric))
-            sentences.append(f"In the folds, {sentence[0].lower()}{sentence[1:]}")
     elif is_held.any():
         sentences.append("The hold-out patients do not differ enough in outcome to be scored alone.")
+    if (gains := tables.get(f"model less {CLINICAL_ALONE}")) is not None:
+        sentence = gain_sentence(estimate(gains, tested.main_metric))
+        sentences.append(f"Fold by fold, {sentence[0].lower()}{sentence[1:]}")
     return " ".join(sentences)
 
 
@@ -199,6 +199,12 @@ def show_result(report: Report, model: StageModel, study: StudySettings) -> pd.D
     is_held = everyone.table.part == HOLD_OUT
     tested = model.tested()
     who = "hold-out patients" if len(tested) < len(everyone) else "patients, each left out of training in turn"
+    describe_model(report, model)
+    kept_whole = f", keeping each {model.about['group']} whole" if model.about["group"] else ""
+    report.methods(
+        f"Of {len(everyone):,} patients, {is_held.sum():,} were held out, and the others were dealt into "
+        f"{model.settings.folds} folds balanced by outcome{kept_whole}."
+    )
     metrics = show_scores(report, tested, study, who)
     tables = fold_tables(everyone.only(~is_held))
     if finding := _second_finding(model, metrics, tables):
@@ -207,11 +213,6 @@ def show_result(report: Report, model: StageModel, study: StudySettings) -> pd.D
     if (sites := _sites_of(model)) is not None:
         parts = everyone.table.part.set_axis(sites.index).groupby(sites).first()
         show_by_group(report, everyone, sites, study, **({"part": parts} if model.about["group"] else {}))
-    kept_whole = f", keeping each {model.about['group']} whole" if model.about["group"] else ""
-    report.methods(
-        f"Of {len(everyone):,} patients, {is_held.sum():,} were held out, and the others were dealt into "
-        f"{model.settings.folds} folds balanced by outcome{kept_whole}."
-    )
     return metrics
 
 
@@ -224,4 +225,3 @@ def show_background(report: Report, model: StageModel) -> None:
     show_account(report, model.tables["flowchart"], model.tables["unused"], model.tables["notes"].note)
     caption = "Every patient's prediction, by models that did not train on them."
     show_predictions(report, Scored(table, model.target), caption)
-    describe_model(report, model)

@@ -49,9 +49,9 @@ def _cox(inputs: np.ndarray, outcome: Outcome, freedom: float) -> Linear:
     directions = min(_MOST_COX_INPUTS, np.linalg.matrix_rank(inputs - inputs.mean(0), _CONSTANT_BELOW))
     if not directions:
         return lambda x: np.zeros(len(x))
-    reduce = PCA(directions, random_state=0).fit(inputs)
+    reduce = PCA(directions, whiten=True, random_state=0).fit(inputs)
     table = pd.DataFrame(reduce.transform(inputs)).add_prefix("x").assign(time=outcome.time, event=outcome.truth)
-    # lifelines scales each input to a spread of 1, and divides the likelihood by the number of patients.
+    # The penalty is on the slopes before whitening, and lifelines divides the likelihood by the number of patients.
     penalties = 1 / (freedom * len(inputs) * reduce.explained_variance_)
     slopes = CoxPHFitter(penalizer=penalties).fit(table, "time", "event").params_.to_numpy()
     return lambda x: reduce.transform(x) @ slopes

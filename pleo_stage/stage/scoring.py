@@ -26,8 +26,8 @@ from .outcomes import Outcome
 from .predictions import FLAGS, MODEL, PREDICTORS, call_column, outcome_name, p_columns, score_columns
 
 # %% auto #0
-__all__ = ['COMMONEST', 'FEWEST_IN_GROUP', 'Scored', 'has_all_calls', 'by_predictor', 'gain', 'by_group', 'read_prediction_table',
-           'require_scorable', 'read_predictions', 'read_pair', 'difference']
+__all__ = ['COMMONEST', 'FEWEST_IN_GROUP', 'FEWEST_EVENTS_IN_GROUP', 'Scored', 'has_all_calls', 'by_predictor', 'gain',
+           'by_group', 'read_prediction_table', 'require_scorable', 'read_predictions', 'read_pair', 'difference']
 
 # %% ../../nbs/lib/stage/scoring.ipynb #8c2d1fa0
 COMMONEST = "commonest class"
@@ -128,6 +128,7 @@ def gain(scored: Scored, over: str, study: StudySettings) -> pd.DataFrame:
 # %% ../../nbs/lib/stage/scoring.ipynb #e5b46ca0
 _MOST_RESAMPLES_A_GROUP = 1000
 FEWEST_IN_GROUP = 10  # patients; fewer give no figure worth reading
+FEWEST_EVENTS_IN_GROUP = 5
 
 
 def by_group(scored: Scored, groups: pd.Series, study: StudySettings) -> pd.DataFrame:
@@ -143,7 +144,8 @@ def by_group(scored: Scored, groups: pd.Series, study: StudySettings) -> pd.Data
         else:
             row["accuracy"] = np.mean(members.truth == members.called)
         row |= {"metric": scored.main_metric, "value": np.nan, "low": np.nan, "high": np.nan}
-        if len(members) >= FEWEST_IN_GROUP and members.can_be_scored():
+        has_events = not scored.is_survival or members.truth.sum() >= FEWEST_EVENTS_IN_GROUP
+        if len(members) >= FEWEST_IN_GROUP and has_events and members.can_be_scored():
             row |= members.metrics(quick).set_index("metric").loc[scored.main_metric].to_dict()
         rows.append(row)
     return pd.DataFrame(rows)
@@ -159,8 +161,8 @@ def _truth_column(table: pd.DataFrame, classes: Sequence[str], path: Path) -> st
     known = {name.casefold() for name in classes}
 
     def holds_classes(name: str) -> bool:
-        cells = {cell.casefold() for cell in table[name] if not is_missing(cell)}
-        return bool(cells) and cells <= known
+        is_class = [cell.casefold() in known for cell in table[name] if not is_missing(cell)]
+        return 2 * sum(is_class) > len(is_class)  # a few mistyped cells are named later, by their line
 
     others = {"patient_id", *FLAGS, *p_columns(classes)}
     fitting = [name for name in table if name not in others and not name.endswith("predicted") and holds_classes(name)]
@@ -170,7 +172,8 @@ def _truth_column(table: pd.DataFrame, classes: Sequence[str], path: Path) -> st
 
 
 def _target_of(table: pd.DataFrame, path: Path) -> Target:
-    classes = tuple(name.removeprefix("p_") for name in table if name.startswith("p_"))
+    stated = set(table.get("model_target", ()))
+    classes = tuple(name.removeprefix("p_") for name in table if name.startswith("p_") and name not in stated)
     if not classes and "risk" in table:
         return Target(name="survival", kind="survival")
     if not 2 <= len(classes) <= MOST_CLASSES:
@@ -255,12 +258,21 @@ def _with_risk_groups(table: pd.DataFrame, risks: list[str], path: Path) -> pd.D
     return table
 
 # %% ../../nbs/lib/stage/scoring.ipynb #972bb8d7
+def _usual_heading(heading: str) -> str:
+    "`p_<class>` for a heading of probabilities, in whatever letter case it has."
+    found = re.fullmatch(r"(?i)p[_ ](.+)|p(i{1,3})", heading)
+    if not found:
+        return heading
+    name = found[1] or found[2]
+    return f"p_{name.upper() if name.upper() in STAGES else name}"
+
+
 def read_prediction_table(path: Path, thresholds: Sequence[float] | None = None) -> tuple[pd.DataFrame, Target]:
     "A table of predictions with every cell parsed, and what it predicts."
     aliases = {name: COLUMNS[name] for name in ("patient_id", "stage")}
     aliases |= dict.fromkeys(["predicted", "risk", "time", "event", *FLAGS], [])
     table = read_table(path, aliases, [["patient_id"]])
-    table = table.rename(columns=lambda name: re.sub(r"(?i)^p[_ ](i{1,3})$", lambda m: f"p_{m[1].upper()}", name))
+    table = table.rename(columns=_usual_heading)
     if table.empty:
         raise InputError(f"{path} has a header and no patients. Check that it is the right file.")
     if (twice := table.patient_id.duplicated()).any():
@@ -279,10 +291,11 @@ def require_scorable(scored: Scored, source: object) -> Scored:
     "`scored`, unless no pair of its patients can be put in order."
     if not scored.can_be_scored():
         lack = "no event before another patient's time" if scored.is_survival else "fewer than two classes"
+        columns = " and ".join(scored.target.columns)
         left_out = ", ".join(f"{count} with {why}" for why, count in scored.left_out.items())
         raise InputError(
             f"{source} has {lack} to score (left out: {left_out}). "
-            "Predict on patients who are new to the model, and give their outcomes with --labels."
+            f"It needs patients who are new to the model, with {columns} known, as `predict --labels` writes them."
         )
     return scored
 

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -49,16 +48,20 @@ def refuse_finetuned(bags: Bags) -> None:
 _HIGHEST_CATEGORY = 3  # T4 is about the skin, not size, so it counts as T3
 
 
+def _category(text: str, letter: str) -> float | None:
+    try:
+        return parse_category(text, letter)
+    except ValueError:  # the stage itself was read, so this cell is only a help that is missed
+        return None
+
+
 def tumour_and_nodes(bags: Bags) -> pd.DataFrame | None:
     "By patient: pT and pN as numbers, NaN where unknown."
     if bags.target.name != "stage":
         return None
-    numbers = pd.DataFrame(np.nan, bags.table.index, ["pT", "pN"])
-    for name, letter in [("pT", "t"), ("pN", "n")]:
-        for patient_id, text in bags.cohort.patients.reindex(numbers.index).get(name, pd.Series()).items():
-            with suppress(ValueError):
-                numbers.loc[patient_id, name] = parse_category(text, letter)
-    return numbers.clip(upper=_HIGHEST_CATEGORY)
+    cells = bags.cohort.patients.reindex(bags.table.index).reindex(columns=["pT", "pN"], fill_value="")
+    numbers = pd.DataFrame({"pT": cells.pT.map(_category, letter="t"), "pN": cells.pN.map(_category, letter="n")})
+    return numbers.astype(float).clip(upper=_HIGHEST_CATEGORY)
 
 # %% ../../nbs/lib/stage/training.ipynb #0c98d982
 @dataclass
