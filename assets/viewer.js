@@ -210,6 +210,7 @@ class SlideViewer extends Viewer {
 
   openSlide(number) {
     const slide = (this.slide = this.read(number))
+    this.chosen = 0
     const sample = slide.classes.map(({ colour, points }, id) =>
       svg("g", { "data-layer": this.classId(id), "pointer-events": "none" }, dots(points, colour, 2.6)))
     const tissue = svgImage(slide.picture, ...slide.box)
@@ -247,17 +248,20 @@ class SlideViewer extends Viewer {
   }
 
   fieldFrames() {
-    const frames = this.slide.fields.map((field, number) => {
-      const frame = this.frameOf(field)
+    const boxes = this.slide.fields.map(field => this.frameOf(field))
+    const frames = boxes.map((frame, number) => {
       const isChosen = number === this.chosen
       const line = isChosen ? 3 : 1
       const place = frame.width > 40 ? { x: frame.x + 6, y: frame.y + 17 } : { x: frame.x + frame.width + 3, y: frame.y + 10 }
+      const isNear = other => Math.abs(other.x - frame.x) < 24 && Math.abs(other.y - frame.y) < 14
+      const isCrowded = !isChosen && [boxes[this.chosen], ...boxes.slice(0, number)].some(isNear)
+      const name = isCrowded ? "" : String(number + 1) // it appears on zooming in
       const label = { ...place, "font-size": 13, "font-weight": isChosen ? "bold" : "normal" }
       return svg("g", { class: isChosen ? "frame chosen" : "frame", cursor: "pointer" },
         svg("rect", { ...frame, fill: "none", stroke: isChosen ? "#FFF000" : "#fff", "stroke-width": 2 * line + 1, "pointer-events": "all" }),
         svg("rect", { ...frame, fill: "none", stroke: "#000", "stroke-width": line }),
-        svg("text", { ...label, stroke: "#fff", "stroke-width": 3 }, String(number + 1)),
-        svg("text", label, String(number + 1)))
+        svg("text", { ...label, stroke: "#fff", "stroke-width": 3 }, name),
+        svg("text", label, name))
     })
     const chosen = frames.splice(this.chosen, 1)
     return [...frames.reverse(), ...chosen] // the last is drawn on top

@@ -19,7 +19,7 @@ from playwright.sync_api import sync_playwright
 
 import pleo_stage as ps
 from pleo_stage.core.palette import UNMATCHED, as_rgb, class_colours
-from pleo_stage.core.plots import Evidence, curves, panels
+from pleo_stage.core.plots import Evidence, curves, panels, state
 from pleo_stage.files import InputError, is_our_page
 from pleo_stage.reports.front_page import record_failure, write_front_page
 from pleo_stage.reports.page import Report
@@ -101,7 +101,7 @@ def sent(view, tmp_path_factory):
     patients = pd.DataFrame({"patient_id": [f"P{n}" for n in range(1000)], "stage": truth, "predicted": p.argmax(1)})
     patients = patients.assign(gain=3.0 * np.arange(1000) - 1500, note="=1+1")
     report.table(patients, "patients", "Every patient.", mistakes=patients.stage != patients.predicted)
-    wide = pd.DataFrame(np.arange(120).reshape(3, 40) / 1000 + 7, columns=[f"measure_{n}" for n in range(40)])
+    wide = pd.DataFrame(np.arange(120).reshape(3, 40) / 500 + 7.001, columns=[f"measure_{n}" for n in range(40)])
     report.table(wide.assign(slide=LONG_NAME, reason="A long reason. " * 20), "wide", "A wide table.")
     jpeg = small_jpeg(view.slide.overview(4.0), 128)
     report.gallery([(jpeg, LONG_NAME)] * 6, "Pictures.", {"kept": "#FF00FF"})
@@ -159,7 +159,7 @@ def test_a_nucleus_tells_its_class_source_and_measurements(sent, visit):
         CLASSES[number % 13],
         f"nucleus {number}",
         "class from: spread",
-        "area (µm²): 171",
+        "area (µm²): 171.2",
     ]
     page.mouse.move(*point_in(field, 832, 832))
     assert "unmatched marks\nno nucleus within reach" in tip.inner_text()
@@ -184,7 +184,7 @@ def test_choosing_a_field_opens_it_sharp_and_marks_its_place(sent, visit):
     }"""
     assert page.locator(".field image").evaluate(pixels) == 512 and page.locator(".field .nucleus").count() == 64
     page.select_option("select.slide", index=1)
-    assert page.inner_text(".overview .about") == ODD_NAME
+    assert page.inner_text(".overview .about") == f"Slide {ODD_NAME}"
 
 
 def test_the_evidence_has_a_sign_and_weak_evidence_no_colour(sent, visit):
@@ -277,7 +277,7 @@ def test_printing_loses_no_row_column_or_key_and_splits_no_picture(sent, visit, 
     page = visit(sent)
     sheets = printed(page, tmp_path)
     words = set(" ".join(sheets).split())
-    assert {f"P{n}" for n in range(1000)} <= words and {f"{7 + n / 1000:.3f}" for n in range(120)} <= words
+    assert {f"P{n}" for n in range(1000)} <= words and {f"{7.001 + n / 500:.3f}" for n in range(120)} <= words
     assert any("Field 1" in sheet and "100 µm" in sheet and "lymphocyte (20)" in sheet for sheet in sheets)
     assert any("macro ROC AUC" in sheet and "False positive rate" in sheet for sheet in sheets)
     assert page.locator("table.part").count() == 0  # the page is as it was
@@ -347,6 +347,21 @@ def test_a_relative_path_loses_its_folders_too(tmp_path, monkeypatch):
 def test_any_folder_name_is_cut(folders, windows):
     path = "\\".join(["D:", *folders, "a.svs"]) if windows else "/".join(["", *folders, "a.svs"])
     assert without_folders(f"Cannot read {path}: 4 um/px is too coarse.") == "Cannot read a.svs: 4 um/px is too coarse."
+
+
+def test_nothing_is_cut_off_a_figure(tmp_path):
+    figure, axes = panels(3, size=(2.6, 3.0))
+    for ax in axes:
+        ax.imshow(np.eye(6))
+        ax.set_title("A title")
+        state(ax, "n = 78 nuclei")
+        ax.set_xticks(range(6), ["multiple nucleoli"] * 6, rotation=90)
+    report = Report(tmp_path / "report.html", "Report")
+    report.figure(figure, "figure", "Three matrices.")
+    report.save()
+    png = Image.open(tmp_path / "report/figure.png")
+    pixels = np.asarray(png.convert("L"))
+    assert round(png.info["dpi"][0]) == 300 and pixels[[0, -1]].min() == pixels[:, [0, -1]].min() == 255
 
 
 def test_a_file_that_the_user_edited_is_never_replaced(tmp_path):

@@ -37,14 +37,15 @@ def as_rgb(colour: str) -> tuple[int, ...]:
 
 # %% ../../nbs/lib/core/palette.ipynb #736bb154
 TISSUE_PALETTE = (
-    "#E60000", "#FFF000", "#00C800", "#00FFDD", "#5577FF", "#FF9900", "#000000",
-    "#007777", "#00BBFF", "#BB0055", "#557700", "#775533", "#550000", "#003300",
+    "#FFF000", "#00C800", "#00FFDD", "#FF9900", "#5577FF", "#E60000", "#007777",
+    "#00BBFF", "#557700", "#BB0055", "#775533", "#550000", "#003300",
 )  # fmt: skip
 _FIXED = {
-    "tumour": TISSUE_PALETTE[0],
-    "tumor": TISSUE_PALETTE[0],
-    "lymphocyte": TISSUE_PALETTE[1],
-    "stromal": TISSUE_PALETTE[2],
+    "tumour": "#E60000",
+    "tumor": "#E60000",
+    "lymphocyte": "#FFF000",
+    "stromal": "#00C800",
+    "epithelial": "#00BBFF",
 }
 _NEUTRAL = {OTHER: "#FFFFFF"} | dict.fromkeys(_NO_CLASS, GREY)
 

@@ -88,6 +88,9 @@ class Plot(Figure):
             for ax in self.axes:
                 if ax.get_subplotspec():
                     _fit_titles(ax, self.get_figwidth() * 72)
+            layout = self.get_layout_engine()
+            if layout and any(ax.get_aspect() != "auto" for ax in self.axes):
+                layout.execute(self)  # around a picture, one round leaves too little room for the title
             super().draw(renderer)
 
     def _repr_png_(self) -> bytes:

@@ -47,6 +47,7 @@ def data_uri(content: bytes, kind: str = "jpeg") -> str:
 
 # %% ../../nbs/lib/reports/blocks.ipynb #63c1d7e5
 PRINT_DPI = 300
+_MARGIN_INCHES = 0.02
 _EMBEDDED_PNG = re.compile(r'data:image/png;base64,\s*([^"]+)"([^>]*?)(?:style="image-rendering:[^"]*")([^>]*)>')
 _LARGE_PNG = 20_000  # letters of base64; a smaller picture, such as a matrix, stays as it is
 _PATH = re.compile(r' d="[^"]*"')
@@ -64,12 +65,22 @@ def _as_jpeg(image: re.Match[str]) -> str:
     return f'{data_uri(jpeg.getvalue())}"{image[2]}{image[3]}>'
 
 
-def _svg(figure: Figure) -> str:
+def _lay_out(figure: Figure) -> Any:
+    "Fix the figure's layout, and return a box in inches that cuts nothing off."
+    from matplotlib.transforms import Bbox
+
+    figure.draw_without_rendering()
+    figure.set_layout_engine(None)
+    return Bbox.union([figure.bbox_inches, figure.get_tightbbox().padded(_MARGIN_INCHES)])
+
+
+def _svg(figure: Figure, box: Any) -> str:
     "The figure as SVG, with its pictures not resampled."
     images = {image: image.get_interpolation() for ax in figure.axes for image in ax.images}
     for image in images:
         image.set_interpolation("none")
-    figure.savefig(svg := io.StringIO(), format="svg", dpi=PRINT_DPI, metadata={"Date": None, "Creator": None})
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", dpi=PRINT_DPI, bbox_inches=box, metadata={"Date": None, "Creator": None})
     for image, interpolation in images.items():
         image.set_interpolation(interpolation)
     return _PATH.sub(lambda path: _FINE_DECIMALS.sub(r"\1", path[0]), svg.getvalue())
@@ -85,21 +96,33 @@ def figure_block(figure: Figure, name: str) -> Block:
         text.set_text(without_folders(text.get_text()))
         text.set_parse_math(text.get_parse_math() and text.get_text().startswith(r"$\math"))  # as on a log axis
     with styled(), warnings.catch_warnings(action="ignore"):  # a font may lack a class name's letters
-        figure.savefig(png := io.BytesIO(), format="png", dpi=PRINT_DPI, pil_kwargs={"compress_level": 1})
-        figure.set_layout_engine("none")  # laying it out once is enough
-        svg = _svg(figure)
+        box = _lay_out(figure)
+        png = io.BytesIO()
+        figure.savefig(png, format="png", dpi=PRINT_DPI, bbox_inches=box, pil_kwargs={"compress_level": 1})
+        svg = _svg(figure, box)
     return {
         "kind": "figure",
         "name": name,
         "source": data_uri(_EMBEDDED_PNG.sub(_as_jpeg, svg).encode(), "svg+xml"),
-        "inches": figure.get_size_inches().tolist(),
+        "inches": box.size.tolist(),
         "files": {f"{name}.png": png.getvalue(), f"{name}.svg": svg.encode()},
     }
 
 # %% ../../nbs/lib/reports/blocks.ipynb #74b09d32
 MAX_ROWS_SHOWN = 20_000
-_NO_DECIMALS_FROM = 100
+_MOST_DECIMALS = 3
+_ONE_DECIMAL_FROM = 10
+_NO_DECIMALS_FROM = 1000
 _SMALLEST_SHOWN = 0.0005
+
+
+def _number_text(value: float, most_decimals: int) -> str:
+    if 0 < value < _SMALLEST_SHOWN:
+        return "<0.001"
+    if abs(value) >= _NO_DECIMALS_FROM:
+        return f"{value:.0f}"
+    decimals = min(1, most_decimals) if abs(value) >= _ONE_DECIMAL_FROM else most_decimals
+    return f"{value:z.{decimals}f}"
 
 
 def as_text(value: Any) -> str:
@@ -113,17 +136,18 @@ def as_text(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, float | np.floating):
-        if 0 < float(value) < _SMALLEST_SHOWN:
-            return "<0.001"
-        return f"{value:z.3f}" if abs(float(value)) < _NO_DECIMALS_FROM else f"{value:,.0f}"
+        return _number_text(float(value), _MOST_DECIMALS)
     return without_folders(str(value))
 
 
 def column_text(column: pd.Series) -> list[str]:
     "The cells of a column as text."
-    if pd.api.types.is_float_dtype(column) and (column.dropna() % 1 == 0).all():
-        return ["" if pd.isna(value) else f"{value:,.0f}" for value in column]
-    return [as_text(value) for value in column]
+    if not pd.api.types.is_float_dtype(column):
+        return [as_text(value) for value in column]
+    numbers = column.dropna()
+    enough = [decimals for decimals in range(_MOST_DECIMALS) if (numbers.round(decimals) == numbers).all()]
+    decimals = min(enough, default=_MOST_DECIMALS)
+    return ["" if pd.isna(value) else _number_text(value, decimals) for value in column]
 
 # %% ../../nbs/lib/reports/blocks.ipynb #fc4b8953
 _LETTERS_ON_A4 = 108

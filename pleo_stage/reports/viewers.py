@@ -251,7 +251,7 @@ def _packed_slide(name: str, view: SlideView, colours: Mapping[str, str], share:
     layers = [_packed_layer(layer, slide.mpp) for layer in view.layers]
     packed: dict[str, Any] = {
         "name": as_text(name),
-        "about": ": ".join(filter(None, [as_text(name), as_text(view.note)])),
+        "about": ": ".join(filter(None, [f"Slide {as_text(name)}", as_text(view.note)])),
         "mpp": slide.mpp,
         "box": whole,
         "picture": _picture(slide, whole, overview_px),
