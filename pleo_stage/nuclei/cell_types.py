@@ -72,6 +72,7 @@ def _look(slide: Slide, weights: Path, xy_um: np.ndarray) -> np.ndarray:
 
 # %% ../../nbs/lib/nuclei/cell_types.ipynb #f3e01b82
 _SQUARE_UM = 512
+_HEAD_START = (0, 0.4, 0)  # added to the logits of the CELL_TYPES
 
 
 class CellTypes(NamedTuple):
@@ -97,7 +98,7 @@ def type_nuclei(slide: Slide, xy_px: np.ndarray, weights: Path | None = None) ->
     features = np.empty((len(xy_um), FEATURE_WIDTH), "f2")
     blur_um = np.empty(len(xy_um), "f4")
     for rows, answer in zip(squares, answers, strict=True):
-        logits[rows] = answer[:, : len(CELL_TYPES)]
+        logits[rows] = answer[:, : len(CELL_TYPES)] + _HEAD_START
         features[rows] = answer[:, -FEATURE_WIDTH - 1 : -1]
         blur_um[rows] = answer[:, -1]
     probabilities = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)

@@ -237,9 +237,9 @@ class Pleomorphism:
     def __repr__(self) -> str:
         if self.reason:
             return f"No pleomorphism score ({self.reason})"
-        grade = f"grade {self.grade}, borderline" if self.borderline else f"grade {self.grade}"
+        grade = f"{self.grade} of 3, borderline" if self.borderline else f"{self.grade} of 3"
         nuclei = f"{len(self.counted):,} tumour nuclei"
-        return f"Pleomorphism {self.score:.2f} ({self.low:.2f} to {self.high:.2f}): {grade}, from {nuclei}"
+        return f"Pleomorphism {grade}: score {self.score:.2f} ({self.low:.2f} to {self.high:.2f}), from {nuclei}"
 
 # %% ../../nbs/08_pleomorphism.ipynb #ba4a2d58
 _NEEDED = ["x", "y", "area_um2", "nucleoli", "cell_type", "blur_um", "edge_um"]
@@ -285,13 +285,13 @@ def draw_scale(ax: Axes, result: Pleomorphism) -> None:
     edges = (1, *STEPS, 3)
     for grade, colour in enumerate(GRADE_COLOURS, start=1):
         ax.axvspan(edges[grade - 1], edges[grade], color=colour, alpha=0.3, lw=0)
-        ax.text((edges[grade - 1] + edges[grade]) / 2, 0.8, f"grade {grade}", ha="center")
+        ax.text((edges[grade - 1] + edges[grade]) / 2, 0.72, f"pleomorphism {grade}", ha="center", size=8)
     if not result.reason:
         ax.errorbar(
             result.score, 0.4, xerr=[[result.score - result.low], [result.high - result.score]], fmt="ko", capsize=4
         )
     title = result.reason or f"{result.score:.2f} ({result.low:.2f} to {result.high:.2f})"
-    ax.set(xlim=(1, 3), ylim=(0, 1), xticks=edges, yticks=[], xlabel="Pleomorphism score", title=title)
+    ax.set(xlim=(1, 3), ylim=(0, 1), xticks=edges, yticks=[], xlabel="Score", title=title)
     ax.spines["left"].set_visible(False)
 
 

@@ -44,7 +44,8 @@ __all__ = ['ONE_OF_THREE', 'score_sentence', 'show_score', 'score_table', 'show_
 _TILE_UM = 20
 _TILE_MPP = 0.25
 _TILE_PX = int(_TILE_UM / _TILE_MPP) + 2  # with its border
-_TILES_ACROSS = 8
+_TILES_ACROSS = 10
+_TUMOUR_ROWS = 2
 _STEP_TILES = 3
 
 
@@ -65,7 +66,7 @@ def _tiles(chosen_from: pd.DataFrame, nuclei: Mapping[str, Nuclei], count: int) 
 def _draw_gallery(ax: Any, score: Pleomorphism, nuclei: Mapping[str, Nuclei]) -> None:
     reference = score.reference
     blanks = _tiles(score.counted[:0], nuclei, _STEP_TILES)
-    tiles = _tiles(score.counted, nuclei, 3 * _TILES_ACROSS)
+    tiles = _tiles(score.counted, nuclei, _TUMOUR_ROWS * _TILES_ACROSS)
     rows = [np.hstack(tiles[start : start + _TILES_ACROSS]) for start in range(0, len(tiles), _TILES_ACROSS)]
     if score.settings.scale != "nottingham":
         return show_tissue(ax, np.vstack(rows), _TILE_MPP, "Tumour nuclei, from small to large")
@@ -81,8 +82,8 @@ def _draw_gallery(ax: Any, score: Pleomorphism, nuclei: Mapping[str, Nuclei]) ->
     for column, (name, times) in enumerate(discs.items(), start=_TILES_ACROSS - _STEP_TILES):
         x_px = (column + 0.5) * _TILE_PX
         radius_px = np.sqrt(times * reference.area_um2 / np.pi) / _TILE_MPP
-        ax.add_patch(Circle((x_px, 3.4 * _TILE_PX), radius_px, color="#6A5A8C"))
-        ax.text(x_px, 3.92 * _TILE_PX, name, ha="center", size=8)
+        ax.add_patch(Circle((x_px, (_TUMOUR_ROWS + 0.4) * _TILE_PX), radius_px, color="#6A5A8C"))
+        ax.text(x_px, (_TUMOUR_ROWS + 0.92) * _TILE_PX, name, ha="center", size=8)
 
 # %% ../../nbs/lib/reports/pleomorphism.ipynb #ce3e03e6
 _MAP_MARGIN_UM = 20
@@ -152,16 +153,16 @@ def _reasons(score: Pleomorphism) -> str:
 def _show_reasons(
     report: Report, score: Pleomorphism, nuclei: Mapping[str, Nuclei], name: str, lead_in: str = ""
 ) -> None:
-    figure, _ = panels(size=(9.8, 5.6))
+    figure, _ = panels(size=(9.6, 7.2))
     figure.clear()
-    axes = figure.subplots(2, 2, width_ratios=[1.35, 1], height_ratios=[1, 1.9]).ravel()
-    draw_scale(axes[0], score)
-    draw_sizes(axes[1], score)
-    _draw_gallery(axes[2], score, nuclei)
+    axes = figure.subplot_mosaic([["scale"] * 2, ["nuclei"] * 2, ["sizes", "map"]], height_ratios=[0.5, 2.8, 2])
+    draw_scale(axes["scale"], score)
+    _draw_gallery(axes["nuclei"], score, nuclei)
+    draw_sizes(axes["sizes"], score)
     if "slide_id" in score.counted:  # several slides have no one map
-        axes[3].axis("off")
+        axes["map"].axis("off")
     else:
-        _draw_map(axes[3], score, next(iter(nuclei.values())))
+        _draw_map(axes["map"], score, next(iter(nuclei.values())))
     report.figure(figure, name, lead_in + _reasons(score))
 
 
