@@ -107,7 +107,7 @@ def class_shares(examples: Examples, scores: np.ndarray) -> np.ndarray:
 # %% ../../nbs/03_siamese.ipynb #63a0251b
 _MINOR_BELOW = 0.5  # of the main class's marks
 _MOST_NUCLEI_A_MARK = 2.0  # times the main class's
-_DISTINCT_FROM = 0.87
+_DISTINCT_FROM = 0.83
 
 
 def main_classes(examples: Examples) -> np.ndarray:
@@ -131,7 +131,8 @@ def believable_shares(examples: Examples, scores: np.ndarray) -> np.ndarray:
     shares = class_shares(examples, scores)
     main = main_classes(examples)
     relative_marks = examples.marks / examples.marks[main]
-    is_doubted = (relative_marks < _MINOR_BELOW) & (distinctness(examples, scores) < _DISTINCT_FROM)
+    least_distinctness = distinctness(examples, scores) - 0.5 / np.sqrt(examples.marks)  # few marks may be lucky
+    is_doubted = (relative_marks < _MINOR_BELOW) & (least_distinctness < _DISTINCT_FROM)
     return np.where(is_doubted, np.minimum(shares, _MOST_NUCLEI_A_MARK * relative_marks * shares[main]), shares)
 
 # %% ../../nbs/03_siamese.ipynb #635bc5fa

@@ -152,5 +152,5 @@ def draw_marks(truth: pd.Series, counts: dict[str, int], seed: int) -> pd.Series
 
 def compared_methods(seed: int) -> dict[str, Settings]:
     "The settings of the two methods."
-    alone = {"backbones": DESCRIPTORS, "unmarked": 0, "unknown_below": 0.6}
+    alone = {"backbones": DESCRIPTORS, "unmarked": 0}
     return {"default": load_settings(study={"seed": seed}), CENTROID: load_settings(study={"seed": seed}, spread=alone)}

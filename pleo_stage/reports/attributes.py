@@ -24,7 +24,7 @@ METHOD_NAMES = {
     "marks": "the marks",
     "measurements": "measurements",
     "head": "the paper's network",
-    "adapters": "an adapter for each attribute",
+    "adapters": "the network with separate adapters",
 }
 
 
@@ -48,7 +48,7 @@ def _finding(held_out: pd.DataFrame, scores: pd.DataFrame) -> str:
     sentences = [
         f"Using {in_use}, every attribute was right for {right[in_use]:,} of {total:,} atypical nuclei from a held-out "
         f"{truth.held_out.iloc[0]} ({share.value:.0%}, 95% interval {share.low:.0%} to {share.high:.0%}).",
-        *(f"Using {method}, it was {count:,} of {total:,}." for method, count in right.iloc[1:].items()),
+        *(f"{method.capitalize()} got {count:,} of the {total:,} right." for method, count in right.iloc[1:].items()),
     ]
     if right.max() > right[in_use]:
         sentences.append(f"So {right.idxmax()} did better than the method in use.")
@@ -81,8 +81,8 @@ def show_attributes(report: Report, held_out: pd.DataFrame, settings: AttributeS
             f"The network had only the first {counted(settings.blocks, 'block')} of {settings.backbone} and "
             f"{counted(settings.steps, 'step')} of training. A whole model, trained for longer, may do better."
         )
-    report.explain("broad accuracy", "the share of marks rightly called reference, mitotic or pleomorphic")
-    report.explain("exact match ratio", "the share of pleomorphic nuclei for which every attribute is right")
+    report.explain("broad accuracy", "The share of marks rightly called reference, mitotic or pleomorphic.")
+    report.explain("exact match ratio", "The share of pleomorphic nuclei for which every attribute is right.")
     figure, (ax,) = panels(size=(7.5, 1.4 + 0.42 * len(scores)))
     scores.rename(lambda name: name.replace("_", " ")).plot.barh(ax=ax, color=PALETTE, width=0.8, legend=False)
     ax.set(xlabel="Score on held-out marks", ylabel="Metric", xlim=(0, 1))

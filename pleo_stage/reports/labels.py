@@ -78,7 +78,8 @@ def show_held_out(report: Report, result: Labelling) -> None:
         report.note("All the marks are on one patient, so this does not show how the classifier does on others.")
     for way, calls in ways.items():
         name = "held_out_sites" if way == "site" else "held_out"
-        report.table(by_class(calls), name, f"The classifier was right {_right_in_words(way, calls)}.")
+        caption = f"The classifier was right {_right_in_words(way, calls)}. Low and high are the recall's 95% interval."
+        report.table(by_class(calls), name, caption)
     calls = next(iter(ways.values()))
     figure = confusion(calls.truth, calls.called, sorted(set(calls.truth)), "class", unit="marks")
     report.figure(figure, "confusion", "Held-out marks: share of each row, and count.", calls)
@@ -204,9 +205,10 @@ def _finding(result: Labelling, shares: pd.Series, total: int) -> str:
         classes = "one class" if marks.label.nunique() == 1 else f"{marks.label.nunique()} classes"
         sentences = [f"From {counted(len(marks), 'mark')} of {classes}, a classifier labelled {nuclei}."]
     if OTHER in shares:
-        sentences.append(f"Of these, {shares[OTHER]:.0%} are like no marked class, and are called other.")
+        sentences.append(f"Of the nuclei, {shares[OTHER]:.0%} resemble no marked class, and are called other.")
     if ways := held_out_calls(result):
-        sentences.append(f"It was right {', and '.join(_right_in_words(*way) for way in ways.items())}.")
+        tests = ", and ".join(_right_in_words(way, calls) for way, calls in ways.items())
+        sentences.append(f"The classifier was right {tests}.")
     return " ".join(sentences)
 
 
@@ -260,7 +262,7 @@ def show_classes(report: Report, result: Labelling, settings: Settings, viewer: 
         table, "class_shares", "Each class's share of all nuclei. A rare class with a large share has spread too far."
     )
     if "spread" in run and (kept := [name for name in table["class"][table.marks > 0] if name not in run["spread"]]):
-        report.text(f"Only the marked nuclei have these classes, which were not learnt: {some(kept, 20)}.")
+        report.text(f"A class with too few marks to learn is given only to its marked nuclei: {some(kept, 20)}.")
     if "spread" in run and not run["saw_unmarked"]:
         report.note("This classifier saw no unmarked nuclei, so it puts ordinary nuclei into the marked classes too.")
     report.text(
@@ -295,7 +297,7 @@ def show_embeddings(report: Report, embeddings: Any, colours: dict[str, str] | N
     colours = (colours or class_colours(points.label)) | {OTHER: _OTHER_ON_WHITE}
     if points.method.nunique() > 1:
         report.heading("The methods compared")
-        report.explain("marks alone", "the nearest class centroid, learnt without unmarked nuclei as in the paper")
+        report.explain("marks alone", "The nearest class centroid, learnt without unmarked nuclei as in the paper.")
         caption = "The share of a random sample of unmarked nuclei that each method puts in each class."
         report.table(embeddings.shares.reset_index(), "method_shares", caption)
     caption = (

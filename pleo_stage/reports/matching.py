@@ -27,10 +27,10 @@ __all__ = ['show_mark_account', 'matching_finding', 'mark_layers', 'show_matchin
 
 # %% ../../nbs/lib/reports/matching.ipynb #9fb43a5b
 _STATUS_MEANINGS = {
-    NO_NUCLEI: "hardly any mark of this class is on a nucleus, as with red cells, so none of them claims one",
-    "only grazes a nucleus": "the outline touches a nucleus, but is centred on something else",
-    "grazes a marked nucleus": "another mark is centred on the nearest nucleus",
-    "conflicting classes": "marks of different classes claim one nucleus, so neither is used",
+    NO_NUCLEI: "Hardly any mark of this class is on a nucleus, as with red cells, so none of them claims one.",
+    "only grazes a nucleus": "The outline touches a nucleus, but is centred on something else.",
+    "grazes a marked nucleus": "Another mark is centred on the nearest nucleus.",
+    "conflicting classes": "Marks of different classes claim one nucleus, so neither is used.",
 }
 
 
@@ -69,7 +69,7 @@ def matching_finding(marks: pd.DataFrame) -> str:
         f"nucleus of their own, a median of {matched.distance_um.median():.1f} µm from its centre."
     ]
     if len(without := drawn[drawn.status == NO_NUCLEI]):
-        sentences.append(f"The {len(without):,} of the class {some(without.label.unique())} are not on nuclei.")
+        sentences.append(f"The {len(without):,} marks of {some(without.label.unique())} are not on nuclei.")
     if len(rest := drawn[~drawn.status.isin([MATCHED, NO_NUCLEI])]):
         sentences.append(f"{counted(len(rest), 'other mark')} could not be used (most often: {rest.status.mode()[0]}).")
     return " ".join(sentences)
@@ -124,7 +124,7 @@ def _show_field(report: Report, nuclei: Nuclei, drawn: pd.DataFrame, colours: di
     show_slide(as_meant, nuclei.slide, region, "The nuclei that they mean")
     draw_shapes(as_drawn, matched.geometry, matched.label.map(colours), width=1.8)
     draw_shapes(as_meant, outlines, "white", width=0.5)
-    draw_shapes(as_meant, outlines[matched.row], matched.label.map(colours), fill=0.85)
+    draw_shapes(as_meant, outlines[matched.row], matched.label.map(colours), fill=0.35, width=1.5)
     for ax in (as_drawn, as_meant):
         draw_shapes(ax, unmatched.geometry, UNMATCHED, width=1.8, dashed=True)
     state(as_drawn, f"n = {counted(len(in_view), 'mark')}")
@@ -180,7 +180,7 @@ def show_every_mark(report: Report, found: Segmentation, marks: pd.DataFrame) ->
     show_mark_account(report, marks, found)
     table = _with_microns(marks, found)
     shown = table.drop(columns=["x", "y"]).round(1)
-    mistakes = ~table.status.isin([MATCHED, "region"])
+    mistakes = ~table.status.isin([MATCHED, "region", NO_NUCLEI, "ignored class"])
     report.table(table, "marks", "Every mark and its nucleus, with positions in µm.", shown, mistakes)
     report.heading("How rough may a mark be?")
     _show_rules(report, found.nuclei(found.ok[0]), found.ok[0])

@@ -18,7 +18,7 @@ from ..files import InputError
 from ..nuclei.inputs import Profiles, crops
 from ..nuclei.labeller import backbone_digest
 from ..nuclei.labelling import Labelling
-from ..settings import PAPER, Settings
+from ..settings import Settings
 from ..slides.thumbnails import small_jpeg
 from .folder import Study
 from .nuclei_steps import labelling_step
@@ -78,9 +78,7 @@ def _methods(result: Labelling, settings: Settings) -> dict[str, tuple[Learnt, p
     alone = examples[(examples.table.label != "").to_numpy()]
     alone.table["sampled"] = False
     if settings.spread.unmarked and can_learn(alone, "descriptors"):
-        spread = settings.spread.model_copy(update={"unknown_below": PAPER["spread"]["unknown_below"]})
-        as_in_the_paper = settings.model_copy(update={"spread": spread})
-        methods[MARKS_ALONE] = learn_and_test(result.found, alone, "descriptors", as_in_the_paper)
+        methods[MARKS_ALONE] = learn_and_test(result.found, alone, "descriptors", settings)
     return methods
 
 
