@@ -62,7 +62,7 @@ def _read_attribute_table(path: Path) -> pd.DataFrame:
             f"{path}: {some(sorted(taken))} is a column of the nuclei table already. Rename the attribute."
         )
     ticked = rows[names].replace(["x", "X"], "1")
-    table = pd.DataFrame({"broad": rows.broad.str.casefold()} | {name: flags(ticked, name, path) for name in names})
+    table = pd.DataFrame({"broad": rows.broad.map(plain)} | {name: flags(ticked, name, path) for name in names})
     keys = rows["class"].map(_key)
     if (bad := ~table.broad.isin(BROAD) | keys.duplicated()).any():
         raise InputError(f"{path}, line {bad.idxmax()}: give each class once, with a broad class of {some(BROAD)}.")
