@@ -22,6 +22,7 @@ from .core.palette import evidence_colours
 from .files import InputError, read_json, some, write_json
 from .nuclei.exports import write_annotations
 from .nuclei.given import Given
+from .nuclei.labelled import LabelledNuclei
 from .nuclei.labelling import Job, Labelling, analyse_slides
 from .nuclei.sampling import sampling_digest
 from .nuclei.segmenters import COARSEST_MPP
@@ -72,12 +73,12 @@ class Case:
     def patch_um(self) -> float:
         return self.model.identity["patch_mpp"] * self.model.identity["patch_px"]
 
-    @property
-    def measured_slides(self) -> list[str]:
-        "The slides whose tumour was looked for."
+    def sampled(self) -> dict[str, LabelledNuclei]:
+        "The nuclei of each slide whose tumour was looked for."
         if self.measured is None:
-            return []
-        return self.measured.found.status.query("status != 'failed'").index.tolist()
+            return {}
+        failed = self.measured.failed
+        return {name: self.measured.nuclei(name) for name in self.measured.found.files if name not in failed}
 
     def patches(self) -> pd.DataFrame:
         "The patches with their squares as `geometry`, and whether nuclei were measured in them as `zoomed`."
@@ -85,14 +86,14 @@ class Case:
         side_px = self.patch_um / patches.mpp
         squares = shapely.box(patches.x, patches.y, patches.x + side_px, patches.y + side_px)
         patches = patches.assign(zoomed=False, geometry=squares)
-        for name in self.measured_slides if self.measured else ():
+        for name, nuclei in self.sampled().items():
             own = patches.slide_id == name
-            patches.loc[own, "zoomed"] = shapely.intersects(self.measured.nuclei(name).area.analysed, squares[own])
+            patches.loc[own, "zoomed"] = shapely.intersects(nuclei.area.analysed, squares[own])
         return patches
 
     def counts(self) -> dict[str, int]:
         "The nuclei in the fields of the tumour that were measured, by class."
-        tables = [self.measured.table(name) for name in self.measured_slides] if self.measured else []
+        tables = [nuclei.table for nuclei in self.sampled().values()]
         labels = [label for table in tables for label in table.label[table.compartment == "tumour"]]
         return {str(label): int(count) for label, count in pd.Series(labels).value_counts().items()}
 

@@ -404,7 +404,7 @@ def test_a_slide_that_goes_bad_leaves_no_result(slide, tmp_path):
     assert nuclei(slide, out).failed == ["a"]
     assert {path.suffix for path in out.glob("a.*")} == {".stale"}
     assert read_text_table(out / "pleomorphism.csv").score.tolist() == [""]
-    assert read_text_table(out / "patients.csv").score.tolist() == [""]
+    assert read_text_table(out / "patients.csv")[["score", "n_failed"]].iloc[0].tolist() == ["", "1"]
 
 
 def test_a_run_into_the_slides_own_folder_can_be_repeated(slide):

@@ -24,6 +24,7 @@ from .pleomorphism import Pleomorphism, score_tumour
 from .scored_area import ScoredArea
 from .store import MEASUREMENTS, NUCLEI_VERSION, Nuclei, write_nuclei
 from ..settings import PleomorphismSettings
+from ..slides.opening import checked_region
 from ..slides.reading import Slide, SlideFile
 
 if TYPE_CHECKING:
@@ -40,8 +41,7 @@ _TYPES_OF_FORMAT_1 = {"tumour": "tumour", "tumor": "tumour", "lymphocyte": "lymp
 
 def score_table(table: pd.DataFrame, mpp: float, settings: PleomorphismSettings) -> Pleomorphism:
     "The score of the nuclei in the tumour, against those in normal regions if there are any."
-    normal = table[table.compartment == "normal"]
-    return score_tumour(table[table.compartment == "tumour"], mpp, settings, normal if len(normal) else None)
+    return score_tumour(table[table.compartment == "tumour"], mpp, settings, table[table.compartment == "normal"])
 
 # %% ../../nbs/lib/nuclei/labelled.ipynb #12fe4a41
 _SUFFIX = ".nuclei.parquet"
@@ -160,9 +160,10 @@ def _plot(nuclei: LabelledNuclei, region: tuple[float, float, float, float]) -> 
     figure, (ax,) = panels(size=(7, 0.9 + 7 * np.clip(height / width, 0.3, 1.3)))
     title = f"{nuclei.slide_id}: {len(shown):,} nuclei"
     if nuclei.has_slide:
-        show_slide(ax, nuclei.slide, region, title, side_px=1400)
-    else:
-        ax.set(title=title, xlim=(x, x + width), ylim=(y + height, y), aspect="equal", xlabel="level-0 pixels")
+        show_slide(ax, nuclei.slide, checked_region(nuclei.slide, region), side_px=1400)
+    ax.axis("on")  # so that the next region to look at can be read off
+    ax.set(title=title, xlim=(x, x + width), ylim=(y + height, y), aspect="equal")
+    ax.set(xlabel="x (level-0 pixels)", ylabel="y")
     if nuclei.version > 1 and max(width, height) * nuclei.mpp <= _OUTLINED_UP_TO_UM:
         line_width = np.clip(250 / (max(width, height) * nuclei.mpp), 0.4, 1.5)
         outlines = nuclei.outlines(shown.index.to_numpy())

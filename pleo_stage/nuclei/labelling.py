@@ -23,10 +23,10 @@ from ..core.tables import write_csv
 from ..files import some
 from .exports import write_annotations, write_detections, write_label_image
 from .given import NOT_USED, Given
-from .labelled import LabelledNuclei, score_table, write_labelled
+from .labelled import LabelledNuclei, write_labelled
 from .labeller import CLASSIFIER_FILES, Labeller, check_classifier, label_nuclei, teach, to_review
 from .mark_matching import MARK_COLUMNS, match_slides
-from .pleomorphism import SCORE_COLUMNS, Pleomorphism, load_scale
+from .pleomorphism import SCORE_COLUMNS, Pleomorphism, load_scale, score_tumour
 from .pooling import PATIENT_COLUMNS, patient_table, pooled_score
 from .sampling import sample_slides, sample_task, sampled_area
 from .scored_area import DENSITY_COLUMNS, ScoredArea, densities, polygons_of, scored_area
@@ -119,23 +119,30 @@ def labelled_table(store: Nuclei, labeller: Labeller, marked: pd.DataFrame, sett
 _SCORES = [name for name in SCORE_COLUMNS if name != "reason"]
 _TABLES = {
     "pleomorphism": ["slide_id", *_SCORES, "basis", *DENSITY_COLUMNS, "reason"],
-    "pleomorphism_regions": ["slide_id", "region", "label", *_SCORES, "reason"],
+    "pleomorphism_regions": ["slide_id", "region", "label", *_SCORES, "name", "reason"],
     "pleomorphism_map": ["slide_id", "x", "y", "score"],
+}
+
+
+_NOT_SCORED = {
+    Role.normal: "it is the reference",
+    Role.left_out: "it is left out",
+    Role.not_scored: "its class is not tumour",
 }
 
 
 def _region_scores(nuclei: LabelledNuclei, regions: Regions, settings: Settings) -> list[Row]:
     table = nuclei.table
-    xy_px = table[["x", "y"]].to_numpy()
-    elsewhere = np.where(table.compartment == "normal", "normal", "")
-    may_count = ~shapely.contains_xy(regions.not_scored, xy_px) & (elsewhere == "")
+    normal = table[table.compartment == "normal"]
+    may_count = table[~shapely.contains_xy(regions.not_scored, table.x, table.y)]
     rows = []
-    for region in regions.table.itertuples():
-        row = {"reason": f"a region of this class is {'the reference' if region.role == Role.normal else region.role}"}
-        if region.role in (Role.tumour, Role.general):
-            compartment = np.where(may_count & shapely.contains_xy(region.geometry, xy_px), "tumour", elsewhere)
-            row = score_table(table.assign(compartment=compartment), nuclei.mpp, settings.pleomorphism).row
-        rows.append({"region": region.mark_id, "label": region.label} | row)
+    for region in regions.table.to_dict("records"):
+        row = {"region": region["mark_id"], "label": region["label"], "name": region["name"]}
+        if region["role"] in _NOT_SCORED:
+            rows.append(row | {"reason": _NOT_SCORED[region["role"]]})
+            continue
+        inside = may_count[shapely.contains_xy(region["geometry"], may_count.x, may_count.y)]
+        rows.append(row | score_tumour(inside, nuclei.mpp, settings.pleomorphism, normal).row)
     return rows
 
 
@@ -279,9 +286,10 @@ class Labelling:
         "A slide's tumour, in level-0 pixels."
         return self.scored_nuclei(slide_id).area.outline
 
-    def pleomorphism(self, *slide_ids: str) -> Pleomorphism:
+    def pleomorphism(self, slide_id: str, *others: str) -> Pleomorphism:
         "The score of one slide, or of several pooled."
-        return pooled_score([self.scored_nuclei(name) for name in slide_ids], self.job.settings.pleomorphism)
+        slides = [self.scored_nuclei(name) for name in (slide_id, *others)]
+        return pooled_score(slides, self.job.settings.pleomorphism)
 
     def __repr__(self) -> str:
         return self._summary().to_string(index=False)
@@ -329,6 +337,20 @@ def _write_patients(result: Labelling) -> list[dict]:
     return ours.astype(object).where(ours.notna(), None).to_dict("records")
 
 # %% ../../nbs/lib/nuclei/labelling.ipynb #5d9d4d95
+def _record_of(done: pd.DataFrame, found: Segmentation) -> dict[str, Any]:
+    "The rows that the slides' tasks gave. Every slide gets one among the scores, if only with its reason."
+    record: dict[str, Any] = {name: [] for name in [*_TABLES, "remarks"]}
+    for slide in done[done.status == "ok"].to_dict("records"):
+        for name, rows in slide["results"].items():
+            record[name] += [{"slide_id": slide["slide_id"]} | row for row in rows]
+    scores = {row["slide_id"]: row for row in record["pleomorphism"]}
+    for slide_id, reason in found.status.reason[found.status.status != "ok"].items():
+        scores[slide_id] = scores.get(slide_id, {"slide_id": slide_id}) | {"reason": reason}
+    record["pleomorphism"] = [scores[slide_id] for slide_id in found.files]
+    record["failed"] = done.loc[done.status != "ok", ["slide_id", "status", "reason"]].to_dict("records")
+    return record
+
+
 def label_slides(job: Job, given: Given, found: Segmentation, marks: pd.DataFrame) -> Labelling:
     "Label, score and write the slides that have been segmented and matched."
     folder = None if job.sampled else job.out / "classifier"
@@ -337,21 +359,13 @@ def label_slides(job: Job, given: Given, found: Segmentation, marks: pd.DataFram
     done = for_each_slide(partial(_label_slide, job, found, marks, labeller), readable, job.settings.study, "Labelling")
     found.fail(done)
 
-    record: dict[str, Any] = {name: [] for name in [*_TABLES, "remarks"]}
-    for slide in done[done.status == "ok"].itertuples():
-        for name, rows in slide.results.items():
-            record[name] += [{"slide_id": slide.slide_id} | row for row in rows]
-    scores = {row["slide_id"]: row for row in record["pleomorphism"]}
-    for name, reason in found.status.reason[found.status.status != "ok"].items():
-        scores[name] = scores.get(name, {"slide_id": name}) | {"reason": reason}
-    record["pleomorphism"] = [scores[name] for name in found.files]
-    record["failed"] = done.loc[done.status != "ok", ["slide_id", "status", "reason"]].to_dict("records")
+    record = _record_of(done, found)
+    record |= {"classes": labeller.classes, "labeller": labeller.summary}
     for remark in record["remarks"]:
         log.warning(f"{remark['slide_id']}: {remark['remark']}")
-
-    result = Labelling(job, given, found, marks, record | {"classes": labeller.classes, "labeller": labeller.summary})
+    result = Labelling(job, given, found, marks, record)
     _write_slide_tables(result)
-    result.record["patients"] = _write_patients(result)
+    record["patients"] = _write_patients(result)
     return result
 
 

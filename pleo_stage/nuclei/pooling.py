@@ -58,7 +58,7 @@ def pooled_densities(slides: pd.DataFrame) -> dict[str, float]:
 _FEATURES = [name for name in SCORE_COLUMNS if name not in ("score", "grade", "reason")]
 PATIENT_COLUMNS = [
     "patient_id", "score", "grade", "panel_grade", *_FEATURES, "basis", *DENSITY_COLUMNS,
-    "n_slides", "slide_ids", "site", "reason",
+    "n_slides", "n_failed", "slide_ids", "site", "reason",
 ]  # fmt: skip
 
 
@@ -76,5 +76,7 @@ def patient_table(
         if len(used) > 1:
             row |= pooled_score(list(readable.values()), settings).row | pooled_densities(used)
             row["basis"] = ", ".join(used.basis.dropna().unique())
-        rows.append(row | {"n_slides": len(used), "slide_ids": "; ".join(used.slide_id)})
+        rows.append(
+            row | {"n_slides": len(used), "n_failed": len(own) - len(used), "slide_ids": "; ".join(used.slide_id)}
+        )
     return pd.DataFrame(rows, columns=PATIENT_COLUMNS)

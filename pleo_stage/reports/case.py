@@ -21,7 +21,7 @@ from ..files import counted, some
 from .grading import describe_sampling, tumour_sentence
 from .nuclei import describe_segmenter, tumour_view
 from .page import Report, interval
-from .pleomorphism import score_sentence, show_score
+from .pleomorphism import ONE_OF_THREE, score_sentence, show_score
 from .stage import describe_model
 from .viewers import Place, SlideView, slide_viewer
 from ..slides.reading import Slide
@@ -31,11 +31,24 @@ from ..stage.contributions import FULL_SCALE
 __all__ = ['show_call', 'evidence_sentence', 'show_evidence', 'show_tumour', 'write_case_report', 'show_added_value']
 
 # %% ../../nbs/lib/reports/case.ipynb #7a2ad32a
+def _cautions(case: Case) -> list[str]:
+    "What else a reader needs in order to weigh the call."
+    row = case.explanation.row
+    cautions = []
+    if row["seen_in_training"] and "predicted" in row and "validation" in case.model.tables:
+        validation = case.model.validation
+        for unseen in validation.predicted[validation.patient_id == row["patient_id"]]:
+            cautions.append(f"In cross-validation, without this patient, the call was {unseen}.")
+    if row["unfamiliar"] is None:
+        cautions.append("This model cannot tell whether the tissue is like its training set. Train it again for that.")
+    return cautions
+
+
 def show_call(report: Report, case: Case) -> None:
     "Add the model's prediction to `report`."
     row = case.explanation.row
     target = case.model.target
-    report.finding(f"Patient {row['patient_id']}. {case.explanation.sentence}")
+    report.finding(" ".join([f"Patient {row['patient_id']}.", case.explanation.sentence, *_cautions(case)]))
     report.note("This is for research, and not for diagnosis.")
     headings = {f"p_{name}": f"probability of {name}" for name in target.classes}
     headings |= {"risk": "risk", "risk_group": "risk group", "predicted": "call", target.name: f"known {target.name}"}
@@ -48,15 +61,15 @@ def show_call(report: Report, case: Case) -> None:
 # %% ../../nbs/lib/reports/case.ipynb #027aea64
 def evidence_sentence(contributions: pd.Series, towards: str, against: str) -> str:
     "How the evidence is spread over the patches."
-    shares = {
-        f"point {towards}": (contributions >= LITTLE_EVIDENCE).mean(),
-        f"point {against}": (contributions <= -LITTLE_EVIDENCE).mean(),
-        "say little": (contributions.abs() < LITTLE_EVIDENCE).mean(),
-    }
     if len(contributions) == 1:
         return "The tissue is a single patch, so the map cannot show where the evidence lies."
-    parts = ", ".join(f"{share:.0%} {what}" for what, share in shares.items() if share)
-    sentence = f"Of the {len(contributions):,} patches of tissue, {parts}."
+    counts = {
+        towards: (contributions >= LITTLE_EVIDENCE).sum(),
+        against: (contributions <= -LITTLE_EVIDENCE).sum(),
+        "neither way": (contributions.abs() < LITTLE_EVIDENCE).sum(),
+    }
+    parts = ", ".join(f"{way} in {count:,}" for way, count in counts.items() if count)
+    sentence = f"Of the {len(contributions):,} patches of tissue, the evidence points {parts}."
     if np.ptp(contributions.clip(-FULL_SCALE, FULL_SCALE)) < 2 * LITTLE_EVIDENCE:
         sentence += " They all say much the same, so no place on the map stands out."
     return sentence
@@ -82,7 +95,7 @@ def _slide(case: Case, slide_id: str) -> Slide:
 def _case_view(case: Case, slide_id: str) -> SlideView:
     evidence = _evidence(case, slide_id)
     view = SlideView(_slide(case, slide_id))
-    if case.measured and slide_id in case.measured_slides:
+    if case.measured and slide_id in case.sampled():
         view = replace(tumour_view(case.measured, slide_id), note="")
     places = list(view.fields or ())
     for row in np.argsort(-abs(evidence.values))[:_STRONGEST]:
@@ -125,7 +138,7 @@ def show_evidence(report: Report, case: Case) -> None:
     show_slide(axes[-1], _slide(case, first), title=f"{first}: {len(evidence.values):,} patches")
     draw_evidence(axes[-1], evidence)
     caption = "Each patch's contribution, on a scale that is the same for all patients."
-    if case.measured and first in case.measured_slides and (outline := case.measured.outline(first)).area:
+    if case.measured and first in case.sampled() and (outline := case.measured.outline(first)).area:
         draw_shapes(axes[-1], shapely.get_parts(outline), TUMOUR_OUTLINE, width=1.5)
         caption += " The green line is the tumour."
     report.figure(figure, "case", caption, case.patches().drop(columns="geometry"))
@@ -139,12 +152,12 @@ def show_tumour(report: Report, case: Case) -> None:
     "Add the pleomorphism score, and the nuclei behind it."
     row = case.pleomorphism()
     measured = case.measured
-    if measured is None or not case.measured_slides:
+    nuclei = case.sampled()
+    if measured is None or not nuclei:
         report.finding(f"There is no pleomorphism score ({row['reason']}).")
         return
-    nuclei = {name: measured.scored_nuclei(name) for name in case.measured_slides}
     score = measured.pleomorphism(*nuclei)
-    report.finding(score_sentence(score))
+    report.finding(f"{score_sentence(score)} {ONE_OF_THREE}")
     describe_sampling(report, measured)
     describe_segmenter(report, measured.found.spec)
     if not (counts := case.counts()):

@@ -41,7 +41,7 @@ def show_status(report: Report, found: Segmentation, status: pd.DataFrame | None
         status = found.status.drop(columns="key").reset_index()
     counts = status[["n_patches", "n_nuclei"]].fillna(0).astype(int)
     table = status.assign(**counts)
-    headings = {"slide_id": "slide or file", "n_nuclei": "nuclei", "mpp": "µm per pixel", "reason": "remarks"}
+    headings = {"slide_id": "slide or file", "n_nuclei": "all nuclei", "mpp": "µm per pixel", "reason": "remarks"}
     report.heading("Every input")
     caption = "All that was given, and what became of it."
     report.table(table, "slides", caption, table.drop(columns="n_patches").rename(columns=headings))
