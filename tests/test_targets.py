@@ -95,6 +95,9 @@ def test_a_test_table_is_read_with_the_models_classes(tmp_path):
     (tmp_path / "t.csv").write_text("patient_id,age\na,50\n")
     for model in (target, STAGE):
         assert model.labels(read_for_testing(tmp_path / "t.csv", model, required=False)).to_numpy().tolist() == [[""]]
+    assert "gives no ER" in read_for_testing(tmp_path / "t.csv", target, required=False).notes[0]
+    mapped = read_for_testing(tmp_path / "t.csv", target, {"ER": "age"}, required=False)
+    assert "none of the model's classes (50)" in mapped.patients.excluded["a"]
     with pytest.raises(InputError, match="no column 'ER'"):
         read_for_testing(tmp_path / "t.csv", target)
 

@@ -362,11 +362,12 @@ def read_for_testing(
     required: bool = True,  # False for new patients, whose table may hold no labels
 ) -> Cohort:
     "The patients of a table, read as the model of `target` read its own."
-    if not required:
+    if not required and target.name not in (columns or {}):
         cohort = read_cohort(path, columns, rules, target=None)
         is_unstaged = target.name == "stage" and (cohort.patients.stage_group == "").all()
         if is_unstaged or not _has_columns(cohort, target):
-            return cohort
+            wanted = " and ".join(target.survival) or target.name
+            return _noted(cohort, f"{cohort.path.name} gives no {wanted}, so no prediction can be checked against it.")
     cohort = _read(path, target.survival[-1] if target.survival else target.name, columns, rules)
     if target.kind == "survival":
         cohort = cohort.excluding(_survival_rules(cohort, target))

@@ -176,7 +176,7 @@ def read_table(
     "A CSV, TSV or Excel table as text, indexed by line number, with the wanted columns added under their own names."
     try:
         readings = _readings(path)
-        headers = {way: header for way, rows in readings.items() if (header := _find_header(rows, aliases, needs))}
+        headers = {way: found for way, rows in readings.items() if (found := _find_header(rows, aliases, needs))}
         if not headers:
             wanted = "; or ".join(", ".join(need) for need in needs)
             raise NoHeaderError(f"{path} has no header row with the columns {wanted}. {remedy}")
