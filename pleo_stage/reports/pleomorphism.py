@@ -189,8 +189,7 @@ def _describe_method(report: Report, settings: PleomorphismSettings) -> None:
 def show_score(
     report: Report, score: Pleomorphism, nuclei: Mapping[str, Nuclei], settings: PleomorphismSettings
 ) -> None:
-    "Add one score with its reasons. `nuclei` are those of the slides that it comes from, by slide."
-    report.text(f"{score_sentence(score)} {ONE_OF_THREE}")
+    "Add the reasons for one score. `nuclei` are those of the slides that it comes from, by slide."
     if not score.reason:
         _show_reasons(report, score, nuclei, "pleomorphism_reasons")
     _describe_method(report, settings)
