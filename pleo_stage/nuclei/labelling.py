@@ -324,7 +324,7 @@ def _write_patients(result: Labelling) -> list[dict]:
     job = result.job
     status = result.found.status.status
     path = job.out / "pleomorphism.csv"
-    slides = pd.read_csv(path, float_precision="round_trip").assign(**read_by_slide(path)[["slide_id", "reason"]])
+    slides = pd.read_csv(path).assign(**read_by_slide(path)[["slide_id", "reason"]])
     slides = slides.merge(result.given.patients(slides.slide_id))
 
     def nuclei_of(slide_id: str) -> LabelledNuclei | None:

@@ -6,25 +6,20 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from ..core.cache import code_digest
 from ..files import atomic, digest
+from .cell_types import CellTypes, cell_types_digest, type_nuclei
 from .store import Nuclei
-
-if TYPE_CHECKING:
-    from pleo_stage.nuclei.cell_types import CellTypes
 
 # %% auto #0
 __all__ = ['keep_types', 'shipped_types']
 
-# %% ../../nbs/lib/nuclei/typed.ipynb #99595be7
+# %% ../../nbs/lib/nuclei/typed.ipynb #78d243ca
 def _types_file(folder: Path) -> Path:
-    from pleo_stage.nuclei.cell_types import cell_types_digest, type_nuclei
-
     return folder / f"types-{digest(cell_types_digest(), code_digest(type_nuclei))}.parquet"
 
 
@@ -36,8 +31,6 @@ def keep_types(types: CellTypes, folder: Path) -> None:
 
 def shipped_types(nuclei: Nuclei) -> CellTypes:
     "What the shipped network says of each nucleus, row for row."
-    from pleo_stage.nuclei.cell_types import CellTypes, type_nuclei
-
     if nuclei.types is None and (path := _types_file(nuclei.folder)).exists():
         kept = pd.read_parquet(path)
         features = kept.filter(like="feature_")
