@@ -149,12 +149,13 @@ class StageModel:
         "One patient's row of predictions, and each patch's contribution. `features` are their files by slide id."
         return _explain(self, patient_id, {name: as_path(path) for name, path in features.items()}, labels)
 
-    def contributions(self, bag: np.ndarray, called: int = 0) -> np.ndarray:
+    def contributions(self, bag: np.ndarray, called: int = 0, predictor: str = MODEL) -> np.ndarray:
         "Each patch's signed contribution. `called` matters only for classes that have no order."
-        whole = _slide_log_odds(self, self.parts.of_bag(bag)[None], called)
+        decision = self.decisions[predictor]
+        whole = _slide_log_odds(decision, self.parts.of_bag(bag)[None], self.target, called)
         if len(bag) == 1:
             return whole
-        return contributions(whole[0], _slide_log_odds(self, self.parts.without_each(bag), called))
+        return contributions(whole[0], _slide_log_odds(decision, self.parts.without_each(bag), self.target, called))
 
     def plot(self) -> Figure:
         "The curves of the patients on whom it was tested."
@@ -327,6 +328,10 @@ def predict_inputs(
         inputs_given = counted(len(status), "input")
         raise InputError(f"There is nothing to predict from, in {inputs_given}. {first.slide_id}: {first.reason}")
     log_unused(status.slide_id[~status.used], status.reason[~status.used])
+    if cohort is not None and len(absent := cohort.included.index.difference(slides.patient_id)):
+        log.warning(
+            f"In {cohort.path.name}, but not among the inputs: {counted(len(absent), 'patient')} ({some(absent)})."
+        )
     _log_cautions(model, table)
     seen = slides[["slide_id", "patient_id"]].map(patient_digest).isin(model.trained_on).any(axis=1)
     table["seen_in_training"] = table.patient_id.isin(slides.patient_id[seen])
@@ -336,12 +341,11 @@ def predict_inputs(
     return table, status
 
 # %% ../../nbs/lib/stage/model.ipynb #7643739a
-def _slide_log_odds(model: StageModel, raw: np.ndarray, called: int) -> np.ndarray:
+def _slide_log_odds(decision: Decision, raw: np.ndarray, target: Target, called: int) -> np.ndarray:
     "From the slide's probabilities (N, 4, K): the model's log-odds, less a typical patient's."
-    decision = model.decisions[MODEL]
     typical = np.tile(decision.typical, (len(raw), 1))
     logits = decision.logits(np.concatenate([raw, typical[:, None]], axis=1))
-    return log_odds(logits, model.target, called) - log_odds(np.log(typical), model.target, called)
+    return log_odds(logits, target, called) - log_odds(np.log(typical), target, called)
 
 
 def _places(slide_id: str, path: Path, count: int, identity: Identity) -> pd.DataFrame:
@@ -370,5 +374,7 @@ def _explain(model: StageModel, patient_id: str, features: Mapping[str, Path], c
     called = model.target.classes.index(row["predicted"]) if model.target.classes else 0
     places = [_places(slide_id, features[slide_id], len(part), model.identity) for slide_id, part in bags.items()]
     patches = pd.concat(places, ignore_index=True)
-    patches = patches.assign(attention=model.parts.attention(bag), contribution=model.contributions(bag, called))
+    predictor = SLIDE_ALONE if model.parts.clinical and covariates is None else MODEL
+    patches["attention"] = model.parts.attention(bag)
+    patches["contribution"] = model.contributions(bag, called, predictor)
     return Explanation(model.target, row, patches, *directions(model.target, called))
