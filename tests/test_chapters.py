@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import pytest
 from helpers import ROOT, tissue
@@ -35,7 +36,9 @@ class Notebook:
         return [error for name, source in self.cells[start:stop] if (error := self.run(source, name))]
 
     def page(self, cohort):
-        return (self.folder / f"reports/{cohort}/00_tiling.html").read_text()
+        """A report, less its links to the others."""
+        page = (self.folder / f"reports/{cohort}/00_tiling.html").read_text()
+        return re.sub(r"<!-- links -->.*?<!-- end of links -->", "", page, flags=re.DOTALL)
 
 
 @pytest.fixture(scope="module")
