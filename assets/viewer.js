@@ -296,6 +296,7 @@ class SlideViewer extends Viewer {
       const shapes = layer.shapes.map(([d, colour, note, isArea]) => {
         const shape = svg("path", { d, stroke: colour, class: "shape", "pointer-events": "all" })
         if (!isArea) shape.setAttribute("stroke-dasharray", "none")
+        shape.note = note
         shape.tell = () => told(layer.name, note)
         return shape
       })
@@ -344,15 +345,15 @@ class SlideViewer extends Viewer {
     return [{ id: "evidence", name: towards, swatch: scale, forPaper }]
   }
 
-  // All that lies under the pointer: a nucleus first, then its marks and the regions that it is in.
+  // All that lies under the pointer: a nucleus first, then whatever else has something to add.
   tell(event) {
     const mostThings = 4
     const things = event ? document.elementsFromPoint(event.clientX, event.clientY).filter(element => element.tell) : []
     const nucleus = things.find(thing => thing.matches(".nucleus"))
-    this.lit?.removeAttribute("fill-opacity")
+    this.lit?.classList.remove("lit")
     this.lit = nucleus
-    nucleus?.setAttribute("fill-opacity", 0.55)
-    const others = things.filter(thing => !thing.matches(".nucleus"))
+    nucleus?.classList.add("lit")
+    const others = things.filter(thing => !thing.matches(".nucleus") && (thing.note || !nucleus))
     return [...(nucleus ? [nucleus] : []), ...others].slice(0, mostThings).flatMap(thing => thing.tell())
   }
 }

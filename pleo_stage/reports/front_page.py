@@ -98,6 +98,7 @@ def write_front_page(
         page.heading(heading)
         for entry in entries:
             page.add({"kind": "listed", "entry": entry, "text": entry.summary.get("lead", "")})
+    page.methods("Each report ends with the methods of its own step.")
     page.made_with("Study", made_with)
     for report in reports:
         _link_up(report, reports)
