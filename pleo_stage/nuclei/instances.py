@@ -38,10 +38,13 @@ def predicted_centres(maps: np.ndarray, jumps: int = 3) -> np.ndarray:
 
 # %% ../../nbs/lib/nuclei/instances.ipynb #30ff251c
 _NEAR_RIM_LOGIT = -1.5  # pixels a little beyond the rim are given an owner too, for the enlargement
-_SEED_VOTES = 6
+_SEED_VOTES = 10
 _REACH_PX = 5
 _LEAST_AREA_PX = 12
-_LEAST_CENTRE_LOGIT = -0.3
+_LEAST_CENTRE_LOGIT = -0.5
+_LEAST_CONFIDENCE = 0.75  # a nucleus's confidence is the mean probability of its pixels
+_USUAL_CONFIDENCE = 0.88
+_LOGITS_PER_CONFIDENCE = 6
 
 
 def _nearest_seeds(x: np.ndarray, y: np.ndarray, voting: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -56,7 +59,7 @@ def _nearest_seeds(x: np.ndarray, y: np.ndarray, voting: np.ndarray, shape: tupl
 def instances(maps: np.ndarray) -> np.ndarray:
     "The label map of `maps`, at twice their resolution."
     height, width = maps.shape[:2]
-    logit = np.ascontiguousarray(maps[..., INSIDE])
+    logit = maps[..., INSIDE].copy()
     pixels = np.flatnonzero(logit > _NEAR_RIM_LOGIT)
     inside = logit.ravel()[pixels] > 0
     landed_px = predicted_centres(maps).reshape(-1, 2)[pixels]
@@ -64,11 +67,15 @@ def instances(maps: np.ndarray) -> np.ndarray:
     owner = _nearest_seeds(x, y, inside, logit.shape)
 
     central = inside & (maps.reshape(-1, 4)[pixels, CENTRE] > _LEAST_CENTRE_LOGIT)
-    kept = (np.bincount(owner, inside, 1) >= _LEAST_AREA_PX) & (np.bincount(owner, central, 1) > 0)
+    area_px = np.bincount(owner, inside, 1)
+    probability = 1 / (1 + np.exp(-logit.ravel()[pixels]))
+    confidence = np.bincount(owner, inside * probability, 1) / area_px.clip(1)
+    kept = (area_px >= _LEAST_AREA_PX) & (np.bincount(owner, central, 1) > 0) & (confidence > _LEAST_CONFIDENCE)
     kept[0] = False
     labels = np.zeros(logit.shape, np.int32)
     labels.ravel()[pixels] = (kept.cumsum() * kept)[owner]
 
+    logit.ravel()[pixels] += (_LOGITS_PER_CONFIDENCE * (_USUAL_CONFIDENCE - confidence))[owner]
     enlarged = cv2.resize(labels, None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
-    enlarged *= cv2.resize(logit, None, fx=2, fy=2) > 0
+    enlarged *= cv2.resize(logit, None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC) > 0
     return enlarged

@@ -6,9 +6,8 @@
 from __future__ import annotations
 
 import logging
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,6 @@ import numpy as np
 import pandas as pd
 import shapely
 from filelock import FileLock
-from tqdm import tqdm
 
 from ..core.cache import code_digest
 from ..core.progress import progress as with_progress_bar
@@ -117,7 +115,7 @@ def segment_fields(
     settings: NucleiSettings,
     device: str = "auto",
     then: Callable[[Found], Any] = lambda found: found,  # further work on each field, done in the same thread
-) -> Iterator[Any]:
+) -> Generator[Any]:
     "The nuclei whose centres lie in each box, in order. Only a few fields are done before they are asked for."
     slide.require(COARSEST_MPP, "nuclei")
     boxes = np.array(boxes_px, float).reshape(-1, 4)
@@ -147,8 +145,7 @@ _WITH_STITCHING = 1.2  # the whole time over that of the patches alone
 
 def _announce(name: str, segmenter: Segmenter, area_mm2: float, seconds: float) -> None:
     about = f"{seconds / 60:.0f} min" if seconds > 120 else f"{max(1, seconds):.0f} s"
-    with tqdm.external_write_mode(sys.stderr):
-        log.info(f"{name}: {area_mm2:.2f} mm² of patches, {segmenter.spec.kind} on {segmenter.device}, about {about}")
+    log.info(f"{name}: {area_mm2:.2f} mm² of patches, {segmenter.spec.kind} on {segmenter.device}, about {about}")
 
 
 def _segmented(slide: Slide, windows: list[_Window], segmenter: Segmenter) -> Iterator[Segmented]:
