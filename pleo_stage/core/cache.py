@@ -80,7 +80,7 @@ def _texts(source: str) -> dict[str, set[str]]:
 def imports_of(module: str) -> dict[str, tuple[str, str]]:
     "Each name that `module` imports from the library, with the module that it comes from and its name there."
     package = f"pleo_stage.{module}".rpartition(".")[0]
-    imported = {}
+    imported: dict[str, tuple[str, str]] = {}
     for node in ast.walk(ast.parse(SOURCES[module])):
         if isinstance(node, ast.ImportFrom):
             origin = resolve_name("." * node.level + (node.module or ""), package)
