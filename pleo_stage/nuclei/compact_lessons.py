@@ -87,7 +87,8 @@ def from_dots(example: Example, network: CompactNet) -> Lesson:
     labels[added] = len(dots_px) + own[added]
 
     area_px = np.bincount(labels[labels > 0], minlength=len(dots_px) + 1)[1 : len(dots_px) + 1]
-    y, x = np.ogrid[: labels.shape[0], : labels.shape[1]]
+    y = np.arange(labels.shape[0])[:, None]
+    x = np.arange(labels.shape[1])
     for missed in np.flatnonzero(area_px < _MISSED_UNDER_PX):
         away_px = np.hypot(x - dots_px[missed, 0], y - dots_px[missed, 1])
         labels[(away_px < _DOT_REACH_PX) & (labels == 0)] = UNDOTTED

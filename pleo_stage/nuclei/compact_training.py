@@ -204,7 +204,8 @@ _WARM_UP_STEPS = 100
 
 
 def _batch(sets: Sequence[Sequence[Lesson]], side_px: int, rng: np.random.Generator) -> np.ndarray:
-    return np.stack([np.dstack(draw_crop(lessons[rng.integers(len(lessons))], side_px, rng)) for lessons in sets])
+    crops = [draw_crop(lessons[int(rng.integers(len(lessons)))], side_px, rng) for lessons in sets]
+    return np.stack([np.dstack(crop) for crop in crops])
 
 
 def _resume(checkpoint: Path, key: str, student: _Student, optimiser: Muon) -> list[float]:
