@@ -136,7 +136,7 @@ def believable_shares(examples: Examples, scores: np.ndarray) -> np.ndarray:
     return np.where(is_doubted, np.minimum(shares, _MOST_NUCLEI_A_MARK * relative_marks * shares[main]), shares)
 
 # %% ../../nbs/03_siamese.ipynb #635bc5fa
-_COVERED_FROM = 0.75
+_COVERED_FROM = 0.9
 _DOUBT = 1.5
 _REACH = 1.15
 _INDISTINCT_UP_TO = 0.7
@@ -146,18 +146,18 @@ def explain_sample(examples: Examples) -> np.ndarray:
     "For each nucleus of the sample, the class that it is most like, or `other`."
     scores = likeness(examples)
     shares = believable_shares(examples, scores)
-    main = main_classes(examples)
-    whole_types = examples.mostly[distinctness(examples, scores)[main] <= _INDISTINCT_UP_TO]
+    is_major = examples.marks >= _MINOR_BELOW * examples.marks[main_classes(examples)]
+    whole_types = examples.mostly[is_major & (distinctness(examples, scores) <= _INDISTINCT_UP_TO)]
     sample = examples.table[examples.table.sampled]
     sample_scores = scores[examples.table.sampled]
-    benefit_of_doubt = 1 + _DOUBT / np.sqrt(examples.marks)
     looks = examples.looks.reindex(index=examples.classes, columns=sample.shipped.unique(), fill_value=0)
     labels = np.empty(len(sample), object)
     for cell_type, rows in sample.groupby("shipped").indices.items():
         expected = len(sample) * shares * looks[cell_type].to_numpy()  # nuclei of each class among those of this type
         remoteness = rankdata(-sample_scores[rows], axis=0) / expected.clip(1e-3)  # up to 1 within the class
         labels[rows] = np.array(examples.classes, object)[remoteness.argmin(1)]
-        adds_up = expected @ benefit_of_doubt >= _COVERED_FROM * len(rows)
+        standard_error = np.sqrt((expected**2 / examples.marks).sum())
+        adds_up = expected.sum() + _DOUBT * standard_error >= _COVERED_FROM * len(rows)
         if not adds_up and cell_type not in whole_types:
             labels[rows[remoteness.min(1) > _REACH]] = OTHER
     return np.where(sample.label.isin([*examples.classes, OTHER]), sample.label, labels)

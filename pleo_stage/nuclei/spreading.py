@@ -117,7 +117,7 @@ class Learnt:
         if not self.measured.models:
             return self.classifier(profiles)
         pleomorphic = self.known[(self.known.broad == PLEOMORPHIC) & self.known.index.isin(self.classifier.classes)]
-        fit = self.measured.support(profiles, pleomorphic)
+        fit = self.measured.support(profiles, pleomorphic).clip(lower=1e-12)
         chances = pd.DataFrame(self.classifier.chances(profiles), columns=self.classifier.classes)[fit.columns]
         average_fit = (fit * chances).sum(axis=1) / chances.sum(axis=1)  # the classes without attributes lose nothing
         support = fit.div(average_fit, axis=0).reindex(columns=self.classifier.classes).fillna(1.0)

@@ -133,21 +133,22 @@ def spreading_results(dotted: Dotted) -> Tables:
 
 # %% ../../nbs/lib/public/spreading.ipynb #527d8ec1
 def backbone_results(dotted: Dotted) -> Tables:
-    "The paper's recipe with two backbones, beside the two quick methods, from 300 marks."
-    table = dotted.table[(dotted.table.truth != "") & (dotted.table.patient_id.map(site_of) == "A8")]
-    nuclei = dotted.typed_by(held_out_weights(table.patient_id.iloc[0]))
-    is_tested = deal_folds(table.patient_id, 3) == 0
-    marks = draw_marks(table.truth[~is_tested], dict.fromkeys(CELL_TYPES, 100), seed=0)
+    "The paper's recipe with two backbones, and the nearest centroid on descriptors, from 300 marks."
+    nuclei = dotted.typed_by(None)
+    table = dotted.table[dotted.table.truth != ""]
+    tested = table.index[table.patient_id.isin(np.unique(table.patient_id)[::5])]
+    marks = draw_marks(table.truth.drop(tested), dict.fromkeys(CELL_TYPES, 100), seed=0)
     methods = {
-        f"paper, {backbone}": load_settings(study={"recipe": "paper"}, spread={"backbones": backbone})
+        backbone: load_settings(study={"recipe": "paper"}, spread={"backbones": backbone})
         for backbone in ("resnet18", "compact")
     }
     rows = []
-    for method, settings in (methods | compared_methods(seed=0)).items():
+    for backbone, settings in (methods | {"descriptors": compared_methods(seed=0)[CENTROID]}).items():
         learnt = nuclei.learn(marks, settings)
-        tested = table.index[is_tested]
         inputs = nuclei.inputs(learnt, tested)
         called = learnt.calls(nuclei.profiles[tested], inputs).label.set_axis(tested)
+        scores = _scores(dotted, called)
         clusters = cluster_scores(learnt.classifier.embed(inputs[::3]), called.to_numpy(object)[::3])
-        rows.append({"method": method} | _scores(dotted, called) | clusters)
+        method = {"recipe": settings.study.recipe, "backbone": backbone}
+        rows.append(method | {name: scores[name] for name in ("F1", "F1 of all dots")} | clusters)
     return {"backbones": pd.DataFrame(rows)}
