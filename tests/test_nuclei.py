@@ -311,13 +311,15 @@ def test_drawn_regions_win_and_tissue_without_tumour_gets_no_grade(halves, tmp_p
 
 
 def test_marks_correct_the_types_in_grade_as_in_nuclei(slide, tmp_path):
-    swapped = MARKED.assign(kind=MARKED.kind.replace({"tumour": "stromal", "stromal": "tumour"}))
-    marks = write_qupath(tmp_path / "m.geojson", marks_of(swapped))
-    plain = set(grade(slide, tmp_path / "plain").pleomorphism("a").counted.x.round())
-    settings = ps.load_settings(classes={"unscored": "stromal"})
-    graded, whole = (command(slide, tmp_path / command.__name__, settings, marks=marks) for command in (grade, nuclei))
-    assert len(plain & set(graded.pleomorphism("a").counted.x.round())) < 0.4 * len(plain)
-    assert graded.scores().size_um2.item() == pytest.approx(whole.scores().size_um2.item(), rel=0.05)
+    """These marks say that the small, dark cells are the tumour, and that the large ones are not to be scored."""
+    renamed = MARKED.assign(kind=MARKED.kind.replace({"tumour": "large", "lymphocyte": "tumour"}))
+    marks = write_qupath(tmp_path / "m.geojson", marks_of(renamed))
+    settings = ps.load_settings(classes={"unscored": "large"})
+    plain_um2 = grade(slide, tmp_path / "plain").scores().size_um2.item()
+    graded_um2 = grade(slide, tmp_path / "grade", settings, marks=marks).scores().size_um2.item()
+    whole_um2 = nuclei(slide, tmp_path / "nuclei", settings, marks=marks).scores().size_um2.item()
+    assert graded_um2 < 0.7 * plain_um2
+    assert graded_um2 == pytest.approx(whole_um2, rel=0.05)
 
 
 def test_patients_are_pooled_across_runs_and_get_the_panels_grade(tmp_path):
