@@ -9,6 +9,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -128,6 +129,9 @@ def _review_table(tested: pd.DataFrame, target: str) -> pd.DataFrame:
     return shares(flags, "share")
 
 # %% ../../nbs/lib/public/stage.ipynb #d8e16e42
+_SHUFFLES = 2
+
+
 @dataclass
 class _Probes:
     "What is measured on the hold-out patients, beyond their scores."
@@ -161,12 +165,13 @@ def _controls(data: Path, bags: Bags) -> pd.DataFrame:
     labels = data / "tcga_bags/slides.csv"
     others = set(read_cohort(labels).column("histological_type")) - {"", *types}
     by_type = MilSettings(target="histological_type", merge=types, drop=tuple(sorted(others)))
+    shuffles = [across_sites(_shuffled(bags, seed), MilSettings(), seed) for seed in range(_SHUFFLES)]
     runs = {
-        "shuffled stages": across_sites(_shuffled(bags, seed=0), MilSettings(), seed=0),
+        "shuffled stages": chain(*shuffles),
         "ductal against lobular": across_sites(tcga_bags(data, labels, by_type), by_type, seed=0),
     }
-    values = pd.DataFrame({name: [_main_metrics(model)[MODEL] for model in models] for name, models in runs.items()})
-    return across_folds(values).rename(columns={"metric": "predictor"})
+    rows = {name: [pd.Series({name: _main_metrics(model)[MODEL]}) for model in models] for name, models in runs.items()}
+    return pd.concat(_mean_of_folds(each, "predictor") for each in rows.values())
 
 
 def staging_results(data: Path, repeats: int = 3) -> Tables:
