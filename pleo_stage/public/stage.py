@@ -268,7 +268,7 @@ _PATCHES_A_BAG = 4
 
 def _field_bags(examples: list[Example], key: Callable[[Example], str], encoder: Encoder) -> dict[str, np.ndarray]:
     "For each value of `key`: the features of the first few patches of its images."
-    patches = defaultdict(list)
+    patches: dict[str, list[np.ndarray]] = defaultdict(list)
     for example in examples:
         shrink = max(example.mpp / _FIELD_MPP, _PATCH_PX / min(example.rgb.shape[:2]))  # a small image still gives one
         rgb = cv2.resize(example.rgb, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
@@ -298,7 +298,7 @@ def organ_results(data: Path) -> Tables:
         "23 other organs (NuInsSeg)": _field_bags(read_nuinsseg(data / "nuinsseg"), patient, encoder),
     }
     sites = {patient_id: patient_id.split("-")[1] for patient_id in breast}
-    flags = defaultdict(list)
+    flags: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for site in sorted(set(sites.values())):
         familiarity = _familiarity_of({name: bag for name, bag in breast.items() if sites[name] != site})
         unseen = {name: bag for name, bag in breast.items() if sites[name] == site}

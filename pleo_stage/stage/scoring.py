@@ -48,9 +48,7 @@ class Scored:
             f"no known {outcome_name(target)}": int((~known).sum()),
         }
         self.table = table[known & ~seen].assign(**labels[known & ~seen])
-        outcome = Outcome.of(self.table, target)
-        self.truth = outcome.truth
-        self.time = outcome.time
+        self.truth = Outcome.of(self.table, target).truth
         self.predictors = [name for name in PREDICTORS if set(score_columns(target, name)) <= set(table)]
 
     def __len__(self) -> int:
@@ -72,6 +70,10 @@ class Scored:
     @property
     def p(self) -> np.ndarray:
         return self.scores()
+
+    @property
+    def time(self) -> np.ndarray:
+        return self.table["time"].to_numpy(float)
 
     @property
     def risk(self) -> np.ndarray:
@@ -333,6 +335,6 @@ def difference(first: Scored, second: Scored, study: StudySettings) -> pd.DataFr
     "The metrics of `second` less those of `first`, with paired intervals."
     if first.is_survival:
         return paired_c_index(first.time, first.truth, first.risk, second.risk, study.resamples, study.seed)
-    guesses = [(scored.p, scored.called) for scored in (first, second)]
+    before, after = ((scored.p, scored.called) for scored in (first, second))
     is_ordered = first.target.kind == "ordered"
-    return paired_bootstrap(first.truth, *guesses, study.resamples, study.seed, first.target.classes, is_ordered)
+    return paired_bootstrap(first.truth, before, after, study.resamples, study.seed, first.target.classes, is_ordered)

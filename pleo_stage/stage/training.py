@@ -102,8 +102,8 @@ def _fit_all(
     bags = development.patients.bags
     extra = tumour_and_nodes(development.bags)
     samples = sample_patches((bag[:].numpy() for bag in bags), len(bags), seed)
-    raw = {}
-    measured = {}
+    raw: dict[int, np.ndarray] = {}
+    measured: dict[int, np.ndarray] = {}
     for fold, network in enumerate(networks):
         is_tested = development.folds == fold
         tested = np.flatnonzero(is_tested)
@@ -111,7 +111,7 @@ def _fit_all(
         tissue = Tissue.fit(samples[row] for row in np.flatnonzero(~is_tested))
         of_slides = np.array([parts.of_bag(bags[row][:].numpy()) for row in tested])
         raw |= dict(zip(tested, parts.with_clinical(of_slides, development.covariates(is_tested)), strict=True))
-        measured |= {row: tissue.measure(bags[row][:].numpy()) for row in tested}
+        measured |= {int(row): tissue.measure(bags[row][:].numpy()) for row in tested}
     in_order = [np.array([by_row[row] for row in range(len(bags))]) for by_row in (raw, measured)]
     familiarity = Familiarity(Tissue.fit(samples), limits_of(in_order[1]))
     return development.fit_parts(networks, development.folds >= 0, extra), familiarity, in_order[0], in_order[1]
