@@ -81,7 +81,7 @@ def locate_marks(marks: pd.DataFrame, nuclei: pd.Series, mpp: float) -> pd.DataF
     shapes = marks.geometry.to_numpy()
     outlines = nuclei.to_numpy()
     picked = np.where(marks.kind.isin(MARK_KINDS), pick_nuclei(shapes, outlines, mpp), -1)
-    nucleus = np.append(outlines, None)[picked]
+    nucleus = np.array([*outlines, None], object)[picked]
     mark_centre = shapely.centroid(shapes)
     nucleus_centre = shapely.centroid(nucleus)
     is_off_centre = mpp * shapely.distance(mark_centre, nucleus) > _CENTRE_SLACK_UM

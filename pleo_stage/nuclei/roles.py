@@ -45,7 +45,7 @@ def _own_lists(settings: ClassSettings) -> dict[str, tuple[str, ...]]:
 
 def stated_role(label: str, settings: ClassSettings) -> str:
     "`tumour`, `reference`, `unscored` or `ignored`, if the settings or a closing star say so; otherwise empty."
-    roles = {}
+    roles: dict[str, str] = {}
     for role, names in [*_lists(settings).items(), *_own_lists(settings).items()]:  # the user's lists win over ours
         roles |= dict.fromkeys(map(comparable, names), role)
     return _look_up(label, roles) or ("ignored" if label.endswith("*") else "")

@@ -95,5 +95,7 @@ def unmarked_results(data: Path, dotted: Dotted, work: Path) -> Tables:
     runs += [("CoNSeP", consep, consep.table, marking, 1) for marking in _each_left_out(consep.table)]
     nucls = nucls_nuclei(data / "nucls", work / "nucls")
     runs += [("NuCLS", nucls, nucls.table, marking, 2) for marking in _each_left_out(nucls.table)]
-    calls = [part.assign(set=name) for name, *run in progress(runs, "Markings") for part in _calls(*run)]
+    calls = []
+    for name, nuclei, table, marking, repeats in progress(runs, "Markings"):
+        calls += [part.assign(set=name) for part in _calls(nuclei, table, marking, repeats)]
     return summarise(pd.concat(calls, ignore_index=True))
