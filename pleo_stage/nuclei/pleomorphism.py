@@ -80,6 +80,9 @@ def nottingham(settings: PleomorphismSettings, normal_um2: float | None = None) 
 # %% ../../nbs/08_pleomorphism.ipynb #5e5592d7
 _EDGE_UM = 6.0
 _FOCUS_SQUARE_UM = 125.0
+_SOFT_FROM = 0.65  # as a share of the most blur that is allowed
+_BLUR_SUSPECTED_FROM = 0.25  # the share of the nuclei that are blurred
+_LEAST_DETAIL = 0.2  # the contrast of the strongest spot in a nucleus
 
 
 def _squares(nuclei: pd.DataFrame, side_px: float) -> np.ndarray:
@@ -90,8 +93,13 @@ def _squares(nuclei: pd.DataFrame, side_px: float) -> np.ndarray:
 
 def _flaws(nuclei: pd.DataFrame, mpp: float, settings: PleomorphismSettings) -> np.ndarray:
     "For each nucleus `blurred`, `cut`, or an empty string. What was not measured is no flaw."
-    blur_um = nuclei.blur_um.groupby(_squares(nuclei, _FOCUS_SQUARE_UM / mpp)).transform("median")
-    return np.select([blur_um > settings.max_blur_um, nuclei.edge_um < _EDGE_UM], ["blurred", "cut"], "")
+    focus = nuclei.reindex(columns=["blur_um", "nucleolus_contrast"])
+    focus = focus.groupby(_squares(nuclei, _FOCUS_SQUARE_UM / mpp)).transform("median")
+    is_soft = focus.blur_um > _SOFT_FROM * settings.max_blur_um
+    is_blurred = (focus.blur_um > settings.max_blur_um) | (is_soft & (focus.nucleolus_contrast < _LEAST_DETAIL))
+    if is_blurred.mean() > _BLUR_SUSPECTED_FROM:
+        is_blurred |= is_soft
+    return np.select([is_blurred, nuclei.edge_um < _EDGE_UM], ["blurred", "cut"], "")
 
 # %% ../../nbs/08_pleomorphism.ipynb #2ca24988
 _LEAST_SHARP_SHARE = 0.25
@@ -102,7 +110,7 @@ def _why_no_score(flaws: np.ndarray, is_tumour: np.ndarray, settings: Pleomorphi
     blurred = flaws == "blurred"
     mostly_blurred = (is_tumour & ~blurred).sum() < _LEAST_SHARP_SHARE * is_tumour.sum()
     if mostly_blurred or (usable < settings.min_nuclei and blurred.sum() > len(flaws) / 2):
-        return f"out of focus: {blurred.mean():.0%} of the nuclei are blurred by over {settings.max_blur_um:g} µm"
+        return f"out of focus: {blurred.mean():.0%} of the nuclei are blurred"
     if not is_tumour.any():
         return "no tumour nuclei"
     if usable < settings.min_nuclei:
@@ -111,7 +119,7 @@ def _why_no_score(flaws: np.ndarray, is_tumour: np.ndarray, settings: Pleomorphi
 
 # %% ../../nbs/08_pleomorphism.ipynb #ed96244f
 _SCAN_EFFECTS = pd.DataFrame(
-    {"typical": [1.41, 0.47, 0.196], "exponent": [0.09, 0.35, 0.23]}, ["density", "blur_um", "chromatin_variation"]
+    {"typical": [1.43, 0.47, 0.196], "exponent": [0.06, 0.23, 0.13]}, ["density", "blur_um", "chromatin_variation"]
 )
 _LARGEST_SCAN_FACTOR = 1.25
 
@@ -268,7 +276,7 @@ def score_tumour(
         score = float(scale(measured))
         low, high = _interval(tumour, reference, scale, mpp).tolist()
         row |= {"score": score, "grade": round(score), "low": min(low, score), "high": max(high, score)}
-        row["borderline"] = round(row["low"]) != round(row["high"])
+        row["borderline"] = round(min(low, score)) != round(max(high, score))
         row |= dict(zip(CRITERIA, measured.tolist(), strict=True))
         row |= {"reference": reference.source, "reference_um2": reference.area_um2}
         lymphocytes_um2 = usable.area_um2[usable.cell_type == "lymphocyte"]
@@ -300,7 +308,7 @@ def draw_sizes(ax: Axes, result: Pleomorphism) -> None:
     normal_um2 = result.reference.area_um2
     area_um2 = result.counted.area_um2.to_numpy(float)
     largest_um2 = max(4 * result.settings.normal_um2, np.percentile(area_um2, 99) if len(area_um2) else 0)
-    ax.hist(area_um2, np.linspace(0, largest_um2, 40), color="#BBBBBB")
+    ax.hist(area_um2, bins=40, range=(0, float(largest_um2)), color="#BBBBBB")
     if not result.reason:
         ax.axvline(result.row["size_um2"], color="black", label=f"mean, {result.row['size_um2']:.0f}")
     if result.settings.scale == "nottingham":

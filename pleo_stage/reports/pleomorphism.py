@@ -221,7 +221,7 @@ def _cohort_sentence(scores: pd.DataFrame) -> str:
     text = f"{len(scored):,} of {len(scores):,} slides have a score for nuclear pleomorphism"
     if len(scored):
         grades = scored.grade.value_counts().sort_index()
-        text += ": " + ", ".join(f"{count:,} scored {grade:.0f}" for grade, count in grades.items())
+        text += ": " + ", ".join(f"it is {grade:.0f} on {counted(count, 'slide')}" for grade, count in grades.items())
     if borderline := int(scored.borderline.sum()):
         text += f". Of these, {borderline:,} {'is' if borderline == 1 else 'are'} borderline"
     if len(reasons := scores.reason[scores.score.isna()].str.split(":").str[0].value_counts()):
@@ -256,7 +256,7 @@ def _show_ranking(report: Report, scored: pd.DataFrame) -> None:
         ax.set_ylabel("Slides, in order of score")
     state(ax, f"n = {len(scored):,} slides; median score {scored.score.median():.2f}")
     report.figure(
-        figure, "pleomorphism_scores", "Each slide's score, with its 95% interval. The steps are at 1.5 and 2.5."
+        figure, "pleomorphism_scores", "Each slide's score, with its 95% interval. It rounds up from 1.5 and 2.5."
     )
 
 
