@@ -3233,6 +3233,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'pleo_stage/stage/scoring.py'),
                                           'pleo_stage.stage.scoring.Scored.scores': ( 'lib/stage/scoring.html#scored.scores',
                                                                                       'pleo_stage/stage/scoring.py'),
+                                          'pleo_stage.stage.scoring.Scored.time': ( 'lib/stage/scoring.html#scored.time',
+                                                                                    'pleo_stage/stage/scoring.py'),
                                           'pleo_stage.stage.scoring._all_thresholds': ( 'lib/stage/scoring.html#_all_thresholds',
                                                                                         'pleo_stage/stage/scoring.py'),
                                           'pleo_stage.stage.scoring._as_classes': ( 'lib/stage/scoring.html#_as_classes',
