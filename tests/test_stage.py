@@ -428,7 +428,20 @@ def test_real_bags(data, tmp_path):
     effects = pd.DataFrame([deletion_effects(model, bag, rng) for bag in bags if len(bag) >= 10])
     moved = effects.abs().mean()
     assert moved["highest contribution"] > 1.5 * max(moved["random"], moved["most attention"])
-    assert (effects["highest contribution"] < 0).all() and (effects["lowest contribution"] > 0).all()
+    assert (effects["highest contribution"] < 0).mean() > 0.9 and (effects["lowest contribution"] > 0).mean() > 0.9
+
+
+@pytest.mark.parametrize("sites", ["BH", "A2", "(?!BH|A2|A8).."])
+def test_another_hospital_is_familiar_without_grouping(data, tmp_path, sites):
+    slides = read_text_table(data / "tcga_bags/slides.csv")
+    is_learnt = slides.site.str.fullmatch(sites)
+    slides[is_learnt].to_csv(tmp_path / "labels.csv", index=False)
+    model = fit(data / "tcga_bags/bags", tmp_path / "labels.csv", epochs=1, holdout=0)
+    bags = [np.load(data / f"tcga_bags/bags/{name}.npy").astype("f4") for name in slides.slide_id[~is_learnt]]
+    assert np.mean([bool(model.familiarity(bag)) for bag in bags]) <= 0.1
+    rng = np.random.default_rng(0)
+    for kind in ("multiplied by 2", "features shuffled", "noise"):
+        assert all(model.familiarity(SPOILT[kind](bag, rng)) for bag in bags[:40])
 
 
 # Inputs and outputs

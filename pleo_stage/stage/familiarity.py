@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 # %% auto #0
-__all__ = ['MEASURES', 'sample_patches', 'Tissue', 'Measure', 'limits_of', 'Familiarity']
+__all__ = ['MEASURES', 'sample_patches', 'Tissue', 'Measure', 'limits_of', 'Familiarity', 'hospital_allowance']
 
 # %% ../../nbs/lib/stage/familiarity.ipynb #dd4b910c
 _TINY = 1e-12
@@ -60,25 +60,27 @@ class Measure(NamedTuple):
     meaning: str
     spreads: float  # how far above the median the limit lies
     least_spread: float
+    varies_by_hospital: bool = True
 
 
 MEASURES = (
     Measure("its patches are far from the training patches", 3.0, 0.25),
     Measure("its average patch is far from the training patches", 3.5, 0.3),
     Measure("its features do not go together as they did in training", 3.0, 0.15),
-    Measure("its features are larger than in training", 4.0, 0.06),
-    Measure("its features are smaller than in training", 4.0, 0.06),
+    Measure("its features are larger than in training", 4.0, 0.06, varies_by_hospital=False),
+    Measure("its features are smaller than in training", 4.0, 0.06, varies_by_hospital=False),
 )
 _OWN_PATIENTS_WITHIN = 0.98
 
 
-def limits_of(measured: np.ndarray) -> np.ndarray:
+def limits_of(measured: np.ndarray, allowance: float = 0.0) -> np.ndarray:
     "The limit of each measure, from the training patients' out-of-fold measures (N, M)."
     from scipy.stats import median_abs_deviation
 
     spread = np.maximum(median_abs_deviation(measured, scale="normal"), [m.least_spread for m in MEASURES])
     usual = np.median(measured, axis=0) + spread * [m.spreads for m in MEASURES]
-    return np.maximum(usual, np.quantile(measured, _OWN_PATIENTS_WITHIN, axis=0, method="lower"))
+    own = np.quantile(measured, _OWN_PATIENTS_WITHIN, axis=0, method="lower")
+    return np.maximum(usual, own) + allowance * np.array([m.varies_by_hospital for m in MEASURES])
 
 
 @dataclass(frozen=True)
@@ -95,3 +97,15 @@ class Familiarity:
 
     def __call__(self, bag: np.ndarray) -> str:
         return self.why_unfamiliar(self.tissue.measure(bag))
+
+# %% ../../nbs/lib/stage/familiarity.ipynb #3f136e1f
+_MANY_HOSPITALS = 10
+_ALLOWANCE_AFTER_FEW = 1.0  # in the logarithm of a squared distance
+_ALLOWANCE_AFTER_MANY = 0.35
+
+
+def hospital_allowance(is_normalised: bool, is_grouped: bool, hospitals: int) -> float:
+    "How much further than its own patients a new hospital's may lie."
+    if is_normalised or is_grouped:
+        return 0.0
+    return _ALLOWANCE_AFTER_MANY if hospitals >= _MANY_HOSPITALS else _ALLOWANCE_AFTER_FEW

@@ -21,7 +21,7 @@ from ..settings import MilSettings, StudySettings
 from .bags import HOLD_OUT, Bags, check_split, strata_of
 from .covariate_model import CovariateModel
 from .decisions import Decision, fit_decision, top_f1_table
-from .familiarity import Familiarity, Tissue, limits_of, sample_patches
+from .familiarity import Familiarity, Tissue, hospital_allowance, limits_of, sample_patches
 from .linear import fit_baselines, fit_linear, summarise
 from .mil import AttentionMIL, cross_validate
 from .model import Parts, StageModel, predict_bags
@@ -75,6 +75,13 @@ class Development:
     def covariates(self, rows: np.ndarray) -> pd.DataFrame | None:
         return None if self.bags.covariates is None else self.bags.covariates.loc[self.ids[rows]]
 
+    def allowance(self) -> float:
+        "How much wider the limits of familiarity must be, for a hospital that the folds could not stand in for."
+        is_normalised = self.bags.identity.get("stain", "none") != "none"
+        is_grouped = len(set(self.patients.groups)) < len(self.ids)
+        hospitals = self.bags.table.site[self.ids].nunique() if "site" in self.bags.table else 1
+        return hospital_allowance(is_normalised, is_grouped, hospitals)
+
     def fit_parts(self, networks: list[AttentionMIL], rows: np.ndarray, extra: pd.DataFrame | None) -> Parts:
         "`networks`, with the linear and clinical models of the patients in `rows`."
         patients = self.patients[rows]
@@ -113,7 +120,7 @@ def _fit_all(
         raw |= dict(zip(tested, parts.with_clinical(of_slides, development.covariates(is_tested)), strict=True))
         measured |= {int(row): tissue.measure(bags[row][:].numpy()) for row in tested}
     in_order = [np.array([by_row[row] for row in range(len(bags))]) for by_row in (raw, measured)]
-    familiarity = Familiarity(Tissue.fit(samples), limits_of(in_order[1]))
+    familiarity = Familiarity(Tissue.fit(samples), limits_of(in_order[1], development.allowance()))
     return development.fit_parts(networks, development.folds >= 0, extra), familiarity, in_order[0], in_order[1]
 
 # %% ../../nbs/lib/stage/training.ipynb #efa8abc6
