@@ -52,6 +52,11 @@ def test_no_score_has_a_reason(table, reason):
     result.plot().draw_without_rendering()
 
 
+def test_sharp_lymphocytes_do_not_vouch_for_a_soft_tumour():
+    result = score(nuclei(blur_um=0.95), nuclei(20, 3000, cell_type="lymphocyte"))
+    assert result.reason.startswith("out of focus")
+
+
 def test_the_interval_covers_the_score_of_a_patchy_tumour():
     rng = np.random.default_rng(0)
     tumour = nuclei(50, 18_000)
@@ -108,4 +113,4 @@ def test_real_scores_hold_under_another_stain_and_go_when_out_of_focus(data):
     before = scores(np.asarray)
     assert before.score.notna().all()
     assert abs(shifts(before, scores(CHANGES["stain x0.6"]))["mean shift"]) < 0.05
-    assert scores(CHANGES["blur 2 um"]).reason.str.startswith("out of focus").all()
+    assert scores(CHANGES["blur 1 um"]).reason.str.startswith("out of focus").all()

@@ -81,7 +81,8 @@ def nottingham(settings: PleomorphismSettings, normal_um2: float | None = None) 
 _EDGE_UM = 6.0
 _FOCUS_SQUARE_UM = 125.0
 _SOFT_FROM = 0.65  # as a share of the most blur that is allowed
-_BLUR_SUSPECTED_FROM = 0.25  # the share of the nuclei that are blurred
+_SUSPECT_FROM = 0.75  # likewise, for the median nucleus of a type
+_CLEARLY_SHARP_UP_TO = 0.6  # likewise
 _LEAST_DETAIL = 0.2  # the contrast of the strongest spot in a nucleus
 
 
@@ -93,16 +94,17 @@ def _squares(nuclei: pd.DataFrame, side_px: float) -> np.ndarray:
 
 def _flaws(nuclei: pd.DataFrame, mpp: float, settings: PleomorphismSettings) -> np.ndarray:
     "For each nucleus `blurred`, `cut`, or an empty string. What was not measured is no flaw."
+    cell_types = nuclei.cell_type.to_numpy(str)
     focus = nuclei.reindex(columns=["blur_um", "nucleolus_contrast"])
-    focus = focus.groupby(_squares(nuclei, _FOCUS_SQUARE_UM / mpp)).transform("median")
-    is_soft = focus.blur_um > _SOFT_FROM * settings.max_blur_um
-    is_blurred = (focus.blur_um > settings.max_blur_um) | (is_soft & (focus.nucleolus_contrast < _LEAST_DETAIL))
-    if is_blurred.mean() > _BLUR_SUSPECTED_FROM:
-        is_blurred |= is_soft
+    local = focus.groupby([_squares(nuclei, _FOCUS_SQUARE_UM / mpp), cell_types]).transform("median")
+    is_soft = local.blur_um > _SOFT_FROM * settings.max_blur_um
+    is_blurred = (local.blur_um > settings.max_blur_um) | (is_soft & (local.nucleolus_contrast < _LEAST_DETAIL))
+    is_suspect = focus.blur_um.groupby(cell_types).transform("median") > _SUSPECT_FROM * settings.max_blur_um
+    is_blurred |= is_suspect & (local.blur_um > _CLEARLY_SHARP_UP_TO * settings.max_blur_um)
     return np.select([is_blurred, nuclei.edge_um < _EDGE_UM], ["blurred", "cut"], "")
 
 # %% ../../nbs/08_pleomorphism.ipynb #2ca24988
-_LEAST_SHARP_SHARE = 0.25
+_LEAST_SHARP_SHARE = 0.4
 
 
 def _why_no_score(flaws: np.ndarray, is_tumour: np.ndarray, settings: PleomorphismSettings) -> str:
@@ -110,7 +112,7 @@ def _why_no_score(flaws: np.ndarray, is_tumour: np.ndarray, settings: Pleomorphi
     blurred = flaws == "blurred"
     mostly_blurred = (is_tumour & ~blurred).sum() < _LEAST_SHARP_SHARE * is_tumour.sum()
     if mostly_blurred or (usable < settings.min_nuclei and blurred.sum() > len(flaws) / 2):
-        return f"out of focus: {blurred.mean():.0%} of the nuclei are blurred"
+        return f"out of focus: {blurred.sum():,} of {len(flaws):,} nuclei are blurred"
     if not is_tumour.any():
         return "no tumour nuclei"
     if usable < settings.min_nuclei:
