@@ -121,7 +121,7 @@ def test_an_outline_around_many_nuclei_is_no_mark(match):
 
 def test_classes_are_merged_and_ignored(match):
     names = ["Veľké", "big", "unsure", "Doubt*", "Other"]
-    _, marks = match(dots(LARGE[:5], names), merged={"BIG": "Veľké"}, ignored="Unsure")
+    _, marks = match(dots(LYMPHOCYTES[:5], names), merged={"BIG": "Veľké"}, ignored="Unsure")
     assert marks.label.tolist() == ["Veľké", "Veľké", "unsure", "Doubt*", "other"]
     assert marks.status.tolist() == ["matched", "matched", "ignored class", "ignored class", "matched"]
 
