@@ -48,7 +48,7 @@ def test_descriptors_keep_the_meaning_that_stored_classifiers_learnt(segmenter):
     then, now, iou = overlaps(stored["labels"], labels)
     expected = stored["descriptors"][then[iou > 0.7]].astype("f4")
     errors = notes[now[iou > 0.7], len(STAIN) :] - expected
-    assert len(expected) > 30 and (errors**2).mean() < 0.2 * expected.var(0).mean()  # 0.26 without the map
+    assert len(expected) > 30 and (errors**2).mean() < 0.2 * expected.var(0).mean()
 
 
 def test_the_scout_passes_over_no_nucleus_however_large(segmenter):
