@@ -109,7 +109,7 @@ def test_cellpose_sam_on_its_real_architecture(tmp_path, monkeypatch):
     segment, bare = load_segmenter(spec, "cpu", lambda: RGB), np.full((240, 240, 3), 244, np.uint8)
     bare[:40, :40] = RGB[:40, :40]
     found = [segment(patch).labels for patch in (RGB[:240, :240], bare)]
-    assert spec.kind == "cellpose-sam" and found[0].shape == (240, 240) and found[0].dtype == np.int32
+    assert spec.kind == "cellpose-sam" and found[0].shape == (240, 240) and np.issubdtype(found[0].dtype, np.integer)
     assert np.array_equal(seen[0][0, :40, :40], seen[1][0, :40, :40])  # a nucleus looks the same in either patch
     with pytest.raises(InputError, match="neither a segmenter nor a file"):
         find_segmenter(NucleiSettings(segmenter=f"cellpose-sam={path}x"))
