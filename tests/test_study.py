@@ -82,7 +82,10 @@ def test_dropping_clusters_and_recalibrating(demo, tmp_path):
     text = (study / "settings.ini").read_text().replace("[cohort:ng]", "[cohort:ng]\ndrop_clusters = 1")
     (study / "settings.ini").write_text(text.replace("[external]", "[external]\nrecalibrate_on = 15"))
     printed = cli("run", "06_external", "--cohort", "ng", cwd=study)
-    assert re.findall(r"Computing (\S+) \((.*)\)", printed) == [("ng/external-semmelweis", "changed: drop_clusters")]
+    assert re.findall(r"Computing (\S+) \((.*)\)", printed) == [
+        ("ng/external-semmelweis", "changed: slides"),
+        ("ng/map-semmelweis", "changed: slides"),
+    ]
     slides = read_text_table(study / "reports/ng/06_external/slides.csv")
     assert (
         set(slides.cluster[slides.dropped == "True"]) == {"1"}
@@ -104,14 +107,16 @@ def test_editing_a_method_changes_the_report(slides, tmp_path):
         )
         return done.stderr + (tmp_path / "reports/index.html").read_text()
 
-    assert "gave 12 patches" in run("pleo-stage", "run")
+    assert "fills 12 patches" in run("pleo-stage", "run")
     notebook.write_text(notebook.read_text().replace("MAX_ARTEFACT = 0.1", "MAX_ARTEFACT = 0.1  # a comment"))
     run("nbdev-export")
     assert "Computing" not in run("pleo-stage", "run")
     notebook.write_text(notebook.read_text().replace("MAX_ARTEFACT = 0.1", "MAX_ARTEFACT = -1"))
     assert "00_tiling.ipynb differs from its exported module" in run("pleo-stage", "run")
     run("nbdev-export")
-    assert "(changed: code)" in (printed := run("pleo-stage", "run")) and "gave 0 patches" in printed
+    printed = run("pleo-stage", "run")
+    assert "(changed: code)" in printed
+    assert "0 of 3 slides can be used" in printed
 
 
 def test_a_wheel_renders_a_report(slides, tmp_path):
