@@ -33,7 +33,7 @@ def start(work: Path) -> Rows:
 
 def tables(work: Path) -> Rows:
     rng = np.random.default_rng(0)
-    for n in (1000, 10_000):
+    for n in (1000, 100_000):
         table = pd.DataFrame(rng.dirichlet([2, 2, 2], n), columns=["p_I", "p_II", "p_III"])
         table.assign(patient_id=range(n), stage=rng.choice(["IA", "IIB", "III"], n)).to_csv(work / "t.csv", index=False)
         yield f"`cohort`, {n:,} patients", cli("cohort", work / "t.csv", "-o", work / "cohort.csv")
