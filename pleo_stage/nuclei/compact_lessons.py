@@ -77,7 +77,7 @@ def from_dots(example: Example, network: CompactNet) -> Lesson:
     dots_px = example.dots_px - 0.5
     inside = maps[..., INSIDE] > _NUCLEUS_LOGIT
     missed_by_px, dot = KDTree(dots_px).query(predicted_centres(maps, jumps=1)[inside])
-    labels = np.zeros(inside.shape, np.int32)
+    labels: np.ndarray = np.zeros(inside.shape, np.int32)
     labels[inside] = np.where(missed_by_px < _DOT_REACH_PX, dot + 1, UNDOTTED)
 
     own = instances(maps)[::2, ::2]
