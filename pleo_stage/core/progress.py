@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -16,6 +17,8 @@ from tqdm import tqdm
 __all__ = ['Item', 'UNWATCHED', 'progress']
 
 # %% ../../nbs/lib/core/progress.ipynb #e63cd755
+warnings.filterwarnings("ignore", "IProgress not found")  # other libraries' bars fall back to text, which is no fault
+
 Item = TypeVar("Item")
 UNWATCHED = "PLEO_STAGE_UNWATCHED"  # set in the notebooks that `pleo-stage run` executes
 

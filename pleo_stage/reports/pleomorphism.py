@@ -218,10 +218,10 @@ def score_table(rows: pd.DataFrame) -> pd.DataFrame:
 
 def _cohort_sentence(scores: pd.DataFrame) -> str:
     scored = scores.dropna(subset="score")
-    text = f"{len(scored):,} of {len(scores):,} slides have a score for nuclear pleomorphism"
+    text = f"Nuclear pleomorphism was scored on {len(scored):,} of {counted(len(scores), 'slide')}"
     if len(scored):
         grades = scored.grade.value_counts().sort_index()
-        text += ": " + ", ".join(f"it is {grade:.0f} on {counted(count, 'slide')}" for grade, count in grades.items())
+        text += ". The score is " + ", ".join(f"{grade:.0f} on {counted(n, 'slide')}" for grade, n in grades.items())
     if borderline := int(scored.borderline.sum()):
         text += f". Of these, {borderline:,} {'is' if borderline == 1 else 'are'} borderline"
     if len(reasons := scores.reason[scores.score.isna()].str.split(":").str[0].value_counts()):

@@ -11,7 +11,6 @@ import html
 import os
 import re
 import sys
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -144,7 +143,6 @@ def open_chapter(
         raise InputError("`overrides` must be a dictionary. With papermill, write -y 'overrides: {mil: {epochs: 30}}'.")
     check_exported(name, _notebook().get("In", ()))
     show_log()
-    warnings.filterwarnings("ignore", "IProgress not found")  # other libraries' progress bars fall back to text
     chapter = Chapter(name, cohort, Study(study, **(overrides or {})))
     if _notebook() and _open:
         last = _open[0]
