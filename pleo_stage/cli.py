@@ -145,7 +145,7 @@ def _finish(status: Any, result: Path) -> None:
     print(", ".join(f"{count} {name}" for name, count in counts.items()) + f". See {result}.")
     raise typer.Exit(int("failed" in counts))
 
-
+# %% ../nbs/lib/cli.ipynb #c947446d
 @app.command()
 def cohort(
     table: Annotated[Path, Argument(help="A CSV, TSV or Excel table, or Nightingale's folder of tables.")],
@@ -158,7 +158,7 @@ def cohort(
 
     print(commands.cohort(table, out, _pairs(column), rules).to_string(index=False))
 
-
+# %% ../nbs/lib/cli.ipynb #76e25732
 @app.command()
 def evaluate(
     predictions: Annotated[
@@ -250,7 +250,7 @@ def train(
     metrics = commands.train(features, labels, out, chosen, group, _pairs(column), rules, covariate_table)
     _print_metrics(metrics, out)
 
-
+# %% ../nbs/lib/cli.ipynb #9b3607bd
 @app.command()
 def predict(
     model: Annotated[Path, Argument(help="A folder that train wrote.")],
@@ -360,7 +360,7 @@ def grade(
     )
     _finish(result.status, out / "report.html")
 
-
+# %% ../nbs/lib/cli.ipynb #d33953f5
 @app.command()
 def review(
     files: Annotated[list[Path], Argument(help="Samples that you reviewed and exported in QuPath, or a folder.")],
@@ -372,7 +372,7 @@ def review(
 
     print(commands.review(files, out, _settings(locals())).to_string(index=False))
 
-
+# %% ../nbs/lib/cli.ipynb #43e47beb
 @app.command()
 def case(
     model: Annotated[Path, Argument(help="A folder that train wrote.")],

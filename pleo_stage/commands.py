@@ -16,7 +16,8 @@ from .settings import Settings
 if TYPE_CHECKING:
     import pandas as pd
 
-    from pleo_stage.nuclei.labelling import Labelling
+    from pleo_stage.nuclei.given import Given
+    from pleo_stage.nuclei.labelling import Job, Labelling
 
 log = logging.getLogger("pleo_stage")
 
@@ -183,6 +184,18 @@ def compare(first: PathLike, second: PathLike, out: PathLike, settings: Settings
     return differences
 
 # %% ../nbs/lib/commands.ipynb #dbda5a19
+def _analyse(job: Job, given: Given, replace: bool) -> Labelling:
+    from pleo_stage.nuclei.labelling import analyse_slides, claimed_for
+    from pleo_stage.reports.grading import write_grade_report, write_nuclei_report
+
+    command, write_report = ("grade", write_grade_report) if job.sampled else ("nuclei", write_nuclei_report)
+    with claimed_for(job, given, command, replace) as outputs:
+        result = analyse_slides(job, given, job.out / ".work")
+        outputs.mark_stale(result.failed)
+        write_report(result)
+    return result
+
+
 def nuclei(
     slides: PathLike | Iterable[PathLike],
     out: PathLike,
@@ -198,19 +211,13 @@ def nuclei(
 ) -> Labelling:
     "Outline, classify, measure and score the nuclei of `slides`, into `out`."
     from pleo_stage.nuclei.given import gather
-    from pleo_stage.nuclei.labelling import Job, analyse_slides, claimed_for
-    from pleo_stage.reports.grading import write_nuclei_report
+    from pleo_stage.nuclei.labelling import Job
     from pleo_stage.slides.reading import find_slides
 
     out = as_path(out).absolute()
     given = gather(find_slides(as_paths(slides), mpp, slide_mpp, out), marks, labels, columns, out)
     saved = as_path(classifier).absolute() if classifier else None
-    job = Job(out, settings, classifier=saved, masks=masks)
-    with claimed_for(job, given, "nuclei", replace) as outputs:
-        result = analyse_slides(job, given, out / ".work")
-        outputs.mark_stale(result.failed)
-        write_nuclei_report(result)
-    return result
+    return _analyse(Job(out, settings, classifier=saved, masks=masks), given, replace)
 
 
 def grade(
@@ -227,19 +234,13 @@ def grade(
 ) -> Labelling:
     "Find the tumour of each of `slides` and score its pleomorphism, into `out`."
     from pleo_stage.nuclei.given import gather
-    from pleo_stage.nuclei.labelling import Job, analyse_slides, claimed_for
-    from pleo_stage.reports.grading import write_grade_report
+    from pleo_stage.nuclei.labelling import Job
     from pleo_stage.slides.reading import find_slides
 
     out = as_path(out).absolute()
     given = gather(find_slides(as_paths(slides), mpp, slide_mpp, out), marks, labels, columns, out)
     saved = as_path(classifier).absolute() if classifier else None
-    job = Job(out, settings, sampled=True, exported=False, classifier=saved)
-    with claimed_for(job, given, "grade", replace) as outputs:
-        result = analyse_slides(job, given, out / ".work")
-        outputs.mark_stale(result.failed)
-        write_grade_report(result)
-    return result
+    return _analyse(Job(out, settings, sampled=True, exported=False, classifier=saved), given, replace)
 
 # %% ../nbs/lib/commands.ipynb #426b2f8b
 def review(files: PathLike | Iterable[PathLike], out: PathLike, settings: Settings = DEFAULTS) -> pd.DataFrame:

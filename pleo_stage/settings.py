@@ -168,7 +168,7 @@ class ClassSettings(Section):
     merged: Pairs = {}
     match_grazing: bool = False
 
-
+# %% ../nbs/lib/settings.ipynb #bb8e3194
 class SpreadSettings(Section):
     backbones: Annotated[Names, Field(min_length=1)] = ("linear",)
     unmarked: int = Field(default=2000, ge=0)
@@ -200,7 +200,7 @@ class AttributeSettings(Section):
     learning_rate: Positive = 1e-3
     focal_gamma: float = Field(default=2.0, ge=0)
 
-
+# %% ../nbs/lib/settings.ipynb #c926bef1
 class CaseSettings(Section):
     zoom_mm2: Positive = 2.4
     compare_from: int = Field(default=30, ge=15)
@@ -232,7 +232,7 @@ class PleomorphismSettings(Section):
             raise ValueError("it must be more than grade_2_from")
         return step
 
-
+# %% ../nbs/lib/settings.ipynb #c66805ec
 class Settings(Section):
     study: StudySettings = StudySettings()
     features: FeatureSettings = FeatureSettings()

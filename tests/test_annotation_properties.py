@@ -16,7 +16,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pleo_stage.files import InputError
-from pleo_stage.slides.annotations import pair_marks, read_annotations
+from pleo_stage.slides.annotations import read_annotations
+from pleo_stage.slides.pairing import pair_marks
 from pleo_stage.slides.reading import Slide
 
 FUZZ_EXAMPLES = int(os.environ.get("PLEO_STAGE_FUZZ", 0))  # for a long run on new inputs

@@ -16,7 +16,9 @@ from pleo_stage.nuclei.exports import write_annotations
 from pleo_stage.nuclei.label_maps import blobs_of, outlines
 from pleo_stage.nuclei.match import rule_accuracy
 from pleo_stage.nuclei.training_sets import read_masks
-from pleo_stage.slides.annotations import ellipse, pair_marks, read_annotations, read_marks
+from pleo_stage.slides.annotations import read_annotations, read_marks
+from pleo_stage.slides.mark_formats import ellipse
+from pleo_stage.slides.pairing import pair_marks
 from pleo_stage.slides.reading import Slide, SlideFile
 
 BLANK = np.full((200, 400, 3), 240, np.uint8)

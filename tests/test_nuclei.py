@@ -15,6 +15,7 @@ import pytest
 import shapely
 import tifffile
 from helpers import read_text_table, write_bounded, write_qupath, write_tiff
+from marked_scene import MARKED, RGB, SCENE, marks_of
 
 import pleo_stage as ps
 from pleo_stage.commands import grade, nuclei
@@ -22,19 +23,11 @@ from pleo_stage.files import InputError
 from pleo_stage.nuclei import exports, labelling, sampling, scored_area
 from pleo_stage.nuclei.segmentation_scores import paired_dots
 from pleo_stage.reports.page import Report
-from pleo_stage.slides.annotations import ellipse
+from pleo_stage.slides.mark_formats import ellipse
 from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
 from pleo_stage.study.nuclei_steps import labelling_step
 
 STORED = Path(__file__).parent / "stored/1"
-RNG = np.random.default_rng(0)
-SCENE = make_scene(RNG, Plan((240, 240), nest_um=70, lymphocytes=0.15))
-RGB = paint(RNG, SCENE, 0.25)[0]
-MARKED = SCENE.nuclei.sample(frac=1, random_state=0).groupby("kind").head(12)
-
-
-def marks_of(rows, move=lambda x, y: (x, y)):
-    return [(n.kind, ellipse(*move(n.x_um * 4, n.y_um * 4), 16, 13)) for n in rows.itertuples()]
 
 
 def tumour(atypia, side_um=250, seed=0):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import cli, read_text_table, write_qupath, write_tiff
+from marked_scene import MARKED, RGB, marks_of
 from PIL import Image
 from scipy.spatial import KDTree
 
@@ -21,18 +22,9 @@ from pleo_stage.nuclei.segmenters import find_segmenter, load_segmenter
 from pleo_stage.nuclei.stitch import stitch_image
 from pleo_stage.nuclei.training_sets import read_m2c, read_masks
 from pleo_stage.settings import NucleiSettings, StudySettings, load_settings
-from pleo_stage.slides.annotations import ellipse
+from pleo_stage.slides.mark_formats import ellipse
 from pleo_stage.slides.reading import find_slides
-from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide
-
-RNG = np.random.default_rng(0)
-SCENE = make_scene(RNG, Plan((240, 240), nest_um=70, lymphocytes=0.15))
-RGB = paint(RNG, SCENE, 0.25)[0]
-MARKED = SCENE.nuclei.sample(frac=1, random_state=0).groupby("kind").head(12)
-
-
-def marks_of(rows, move=lambda x, y: (x, y)):
-    return [(n.kind, ellipse(*move(n.x_um * 4, n.y_um * 4), 16, 13)) for n in rows.itertuples()]
+from pleo_stage.study.demo_tissue import write_slide
 
 
 def segmented(path, mpp=None, **settings):

@@ -20,7 +20,7 @@ from pleo_stage.nuclei.spreading import mark_folds, owners_of
 from pleo_stage.nuclei.typed import shipped_types
 from pleo_stage.reports.review import review
 from pleo_stage.settings import load_settings
-from pleo_stage.slides.annotations import ellipse
+from pleo_stage.slides.mark_formats import ellipse
 from pleo_stage.slides.reading import find_slides
 from pleo_stage.study.demo_cohorts import LYMPHOCYTE, RED_CELL, write_lfuk
 from pleo_stage.study.demo_tissue import Plan, make_scene, paint, write_slide

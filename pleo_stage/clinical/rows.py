@@ -21,7 +21,7 @@ from pleo_stage.clinical.staging import (
     split_formula,
     stage_from_tnm,
 )
-from ..core.tables import flags, is_missing, parse_column, plain, quoted, read_table, yes_or_no
+from ..core.tables import flags, is_missing, parse_column, parses, plain, quoted, read_table, yes_or_no
 from ..files import InputError, counted, some
 from ..settings import suggest
 
@@ -149,16 +149,8 @@ def _one_stage(*cells: str) -> str:
 def _recorded_stages(table: pd.DataFrame, is_named: bool, path: Path) -> pd.Series:
     "The stage that each row records. `is_named`: the user has said which column holds it."
     others = [] if is_named else [name for name in table if name != "stage" and our_name(name) == "stage"]
-    readable = [name for name in others if all(map(_is_stage, table[name].unique()))]
+    readable = [name for name in others if parses(parse_stage, table[name].unique())]
     return parse_column(table, ["stage", *readable], _one_stage, path).astype(str)
-
-
-def _is_stage(text: str) -> bool:
-    try:
-        parse_stage(text)
-    except ValueError:
-        return False
-    return True
 
 # %% ../../nbs/lib/clinical/rows.ipynb #22b48822
 def _readable(text: str, letter: str) -> str:
@@ -251,7 +243,7 @@ def _table(path: Path, columns: Mapping[str, str], target: str | None, strict: b
 def _without_unreadable_stages(table: pd.DataFrame) -> pd.DataFrame:
     table = table.copy()
     if "stage" in table:
-        table["stage"] = table.stage.where(table.stage.map(_is_stage), "")
+        table["stage"] = table.stage.where(table.stage.map(lambda text: parses(parse_stage, [text])), "")
     for column in table.columns.intersection(_TNM):
         table[column] = [_readable(text, column[1].lower()) for text in table[column]]
     return table

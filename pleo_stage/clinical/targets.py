@@ -20,7 +20,7 @@ from .exclusions import Rule
 from .rows import CONFLICT, our_name
 from .staging import IN_SITU, MICROMETASTASES, STAGES, parse_category
 from .survival import is_event_word, read_survival, time_unit
-from ..core.tables import NoHeaderError, is_number, numbers, parse_column, plain, yes_or_no
+from ..core.tables import NoHeaderError, is_number, numbers, parse_column, parses, plain, yes_or_no
 from ..files import InputError, PathLike, counted, some
 from ..settings import MilSettings, suggest
 
@@ -154,17 +154,9 @@ def _usual_spellings(cohort: Cohort, name: str) -> pd.Series:
         return names if source == name else names.map(lambda name: {"": "", "N0": "negative"}.get(name, "positive"))
     cells = cells.mask(cells.map(plain).isin(_NO_RESULT), "").str.replace(r"^(-?[0-9]+)[.,]0+$", r"\1", regex=True)
     stated = set(cells) - {""}
-    if len(stated) > 2 and all(map(_is_yes_or_no, stated)):
+    if len(stated) > 2 and parses(yes_or_no, stated):
         return cells.map(_yes_or_no_name)
     return cells
-
-
-def _is_yes_or_no(text: str) -> bool:
-    try:
-        yes_or_no(text)
-    except ValueError:
-        return False
-    return True
 
 # %% ../../nbs/lib/clinical/targets.ipynb #6c5c0e99
 DROPPED = "(dropped)"

@@ -104,11 +104,6 @@ class Outputs:
         elif name not in self.entries or self.entries[name].stamp != stamp([path]):
             self.entries[name] = Entry(self.maker, fingerprint([path]), stamp([path]), slide_id, group)
 
-    def files_of(self, slide_id: str) -> list[Path]:
-        "The files of ours that are there for a slide."
-        paths = [self.folder / name for name, entry in self.entries.items() if entry.slide_id == slide_id]
-        return [path for path in paths if path.is_file()]
-
     def mark_stale(self, slide_ids: Iterable[str]) -> None:
         "Rename the files of slides that have gone bad, so that nothing takes them for results."
         wanted = set(slide_ids)

@@ -12,7 +12,7 @@ import re
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,8 @@ from ..files import InputError, atomic, some
 
 # %% auto #0
 __all__ = ['MAX_TABLE_BYTES', 'MAX_TABLE_CELLS', 'Rows', 'Aliases', 'plain', 'quoted', 'one_spelling', 'is_missing',
-           'NoHeaderError', 'read_table', 'is_number', 'numbers', 'parse_column', 'yes_or_no', 'flags', 'write_csv']
+           'NoHeaderError', 'read_table', 'parses', 'is_number', 'numbers', 'parse_column', 'yes_or_no', 'flags',
+           'write_csv']
 
 # %% ../../nbs/lib/core/tables.ipynb #a174a43b
 MAX_TABLE_BYTES = 200 * 2**20
@@ -215,6 +216,16 @@ def _tidied(cells: pd.Series) -> pd.Series:
     return text
 
 
+def parses(parse: Callable[[str], object], cells: Iterable[str]) -> bool:
+    "Whether `parse` takes every one of `cells`."
+    try:
+        for cell in cells:
+            parse(cell)
+    except ValueError:
+        return False
+    return True
+
+
 def is_number(cells: pd.Series) -> pd.Series:
     "Which text cells hold a number."
     return _tidied(cells).str.fullmatch(_NUMBER).astype(bool)
@@ -234,6 +245,8 @@ def numbers(table: pd.DataFrame, column: str, path: Path) -> pd.Series:
     has_comma = text.str.contains(",")
     has_decimal_commas = (has_comma & ~may_be_thousands).any()
     doubtful = may_be_thousands & (~has_comma if has_decimal_commas else has_comma)
+    if text.str.fullmatch(r"[-+]?[0-9]+").any():  # whoever writes 950 with no decimals does not write 1.3 as 1.300
+        doubtful |= may_be_thousands & text.str.endswith("0")
     if doubtful.any():
         line = doubtful.idxmax()
         raise InputError(

@@ -83,7 +83,7 @@ def save_learnt(learnt: Learnt, folder: Path) -> None:
     save_weights(tensors, folder / "weights.safetensors")
     write_json(folder / "classifier.json", card)
 
-# %% ../../nbs/lib/nuclei/classifiers.ipynb #1b9b7e80
+# %% ../../nbs/lib/nuclei/classifiers.ipynb #44b629c7
 def _softmax(tensors: Tensors) -> Softmax:
     return Softmax(*(tensors[part.name].numpy() for part in fields(Softmax)))
 
@@ -101,7 +101,7 @@ def _classifier(card: dict[str, Any], tensors: Tensors, path: Path, device: str)
     embedder.to(pick_device(device))
     return Classifier(embedder, card["backbone"], side_px, tuple(card["classes"]), centroids, card["unknown_below"])
 
-
+# %% ../../nbs/lib/nuclei/classifiers.ipynb #959e5748
 def _network(card: dict[str, Any], tensors: Tensors, path: Path, device: str) -> NetworkAttributes:
     settings = AttributeSettings(**card["settings"])
     if find_encoder(settings.backbone).digest != card["weights"]:
@@ -118,7 +118,7 @@ def _network(card: dict[str, Any], tensors: Tensors, path: Path, device: str) ->
         network.to(pick_device(device))
     return NetworkAttributes(networks, card["names"], card["crop_px"], settings)
 
-
+# %% ../../nbs/lib/nuclei/classifiers.ipynb #87a790e1
 def _check_networks(card: dict[str, Any], folder: Path) -> None:
     uses_profiles = card["backbone"] == LINEAR or bool(card.get("measured"))
     other_descriptors = card["describer"] != DESCRIPTOR_DIGEST and (uses_profiles or not card["crop_px"])

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..clinical.cohorts import Cohort, pair_slides, read_grades
 from ..files import InputError, PathLike, as_path, counted, some
-from ..slides.annotations import pair_marks
+from ..slides.pairing import pair_marks
 from ..slides.reading import SlideFile
 
 log = logging.getLogger("pleo_stage")

@@ -33,13 +33,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # %% auto #0
-__all__ = ['score_table', 'LabelledNuclei', 'write_labelled', 'read_nuclei']
+__all__ = ['score_compartments', 'LabelledNuclei', 'write_labelled', 'read_nuclei']
 
 # %% ../../nbs/lib/nuclei/labelled.ipynb #31ee6e9b
 _TYPES_OF_FORMAT_1 = {"tumour": "tumour", "tumor": "tumour", "lymphocyte": "lymphocyte", "lymphocytes": "lymphocyte"}
 
 
-def score_table(table: pd.DataFrame, mpp: float, settings: PleomorphismSettings) -> Pleomorphism:
+def score_compartments(table: pd.DataFrame, mpp: float, settings: PleomorphismSettings) -> Pleomorphism:
     "The score of the nuclei in the tumour, against those in normal regions if there are any."
     return score_tumour(table[table.compartment == "tumour"], mpp, settings, table[table.compartment == "normal"])
 
@@ -99,7 +99,7 @@ class LabelledNuclei(Nuclei):
     def pleomorphism(self, settings: PleomorphismSettings | None = None) -> Pleomorphism:
         "The score of the tumour, by default with the settings that the nuclei were found with."
         settings = settings or PleomorphismSettings(**self.about.get("pleomorphism", {}))
-        score = score_table(self.scoring_table(), self.mpp, settings)
+        score = score_compartments(self.scoring_table(), self.mpp, settings)
         reason = self.about.get("area", {}).get("reason")
         return score.without_score(reason) if reason else score
 

@@ -224,7 +224,7 @@ def _typed(rows: Any, columns: list[str]) -> pd.DataFrame:
     counts = [name for name in columns if name.startswith("n_") or name.endswith("grade")]
     return table.astype(dict.fromkeys(counts, "Int64"))
 
-
+# %% ../../nbs/lib/nuclei/labelling.ipynb #c383a42f
 @dataclass(repr=False)
 class Labelling:
     "Slides with their labelled nuclei and their scores."

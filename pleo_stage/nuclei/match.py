@@ -13,7 +13,7 @@ from scipy.spatial import KDTree
 from ..files import InputError
 from .roles import stated_role
 from ..settings import ClassSettings
-from ..slides.annotations import ellipse
+from ..slides.mark_formats import ellipse
 
 # %% auto #0
 __all__ = ['DOT_REACH_UM', 'RULES', 'MARK_KINDS', 'MATCHED', 'NO_NUCLEI', 'pick_nuclei', 'centres_of', 'rough_ellipses',

@@ -13,7 +13,7 @@ import shapely
 from ..slides.stain import optical_density
 
 # %% auto #0
-__all__ = ['SHAPE', 'STAIN_MPP', 'STAIN', 'measure_shapes', 'measure_stain']
+__all__ = ['SHAPE', 'STAIN', 'measure_shapes', 'measure_stain']
 
 # %% ../../nbs/lib/nuclei/morphometry.ipynb #cfccfe7a
 SHAPE = ("area_um2", "perimeter_um", "major_axis_um", "minor_axis_um", "circularity", "solidity", "irregularity")
@@ -79,7 +79,6 @@ def measure_shapes(polygons: np.ndarray, mpp: float) -> pd.DataFrame:
     return pd.DataFrame(shapes)
 
 # %% ../../nbs/lib/nuclei/morphometry.ipynb #ad38fc14
-STAIN_MPP = 0.5
 STAIN = (
     "haematoxylin",
     "eosin",

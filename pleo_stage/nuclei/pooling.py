@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .labelled import LabelledNuclei, score_table
+from .labelled import LabelledNuclei, score_compartments
 from .pleomorphism import SCORE_COLUMNS, Pleomorphism
 from .scored_area import DENSITY_COLUMNS
 from ..settings import PleomorphismSettings
@@ -41,7 +41,7 @@ def pooled_score(slides: list[LabelledNuclei], settings: PleomorphismSettings) -
         table = nuclei.scoring_table()
         tables[nuclei.slide_id] = table.assign(x=table.x * nuclei.mpp, y=table.y * nuclei.mpp)
     shares = {nuclei.slide_id: nuclei.analysed_share for nuclei in slides}
-    return score_table(pooled_table(tables, shares), 1.0, settings)
+    return score_compartments(pooled_table(tables, shares), 1.0, settings)
 
 # %% ../../nbs/lib/nuclei/pooling.ipynb #0a4fb2ae
 def pooled_densities(slides: pd.DataFrame) -> dict[str, float]:

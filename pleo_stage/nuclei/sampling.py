@@ -14,16 +14,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import shapely
-from filelock import FileLock
 
 from ..core.cache import code_digest
-from ..files import digest, read_json, remove, write_json
+from ..files import digest, read_json, remove
 from .cell_types import CellTypes, cell_types_digest, type_nuclei
 from .pleomorphism import load_scale, score_tumour
 from .scored_area import ScoredArea, polygons_of, scored_area
 from .segmentation import Found, Segmentation, segment_fields, segmenter_digest
 from .segmenters import COARSEST_MPP, find_segmenter
-from .store import write_part
+from .store import kept_state, write_part
 from .typed import keep_types
 from ..settings import PleomorphismSettings, Settings
 from ..slides.annotations import read_annotations
@@ -145,9 +144,10 @@ def sample_slide(slide: Slide, regions: Regions, marked: shapely.Geometry, folde
     "Fill the store in `folder` with a sample of the tumour, and with the nuclei around the points `marked`."
     slide.require(COARSEST_MPP, "nuclei")
     area = scored_area(slide, regions, settings)
-    scanned = shapely.box(*slide.origin_px, *slide.origin_px + slide.size_px)
-    reference = polygons_of(regions.reference & scanned)
-    around_marks = polygons_of((marked.buffer(_AROUND_MARKS_UM / slide.mpp, quad_segs=2) - regions.left_out) & scanned)
+    reference = polygons_of(regions.reference & slide.scanned)
+    around_marks = polygons_of(
+        (marked.buffer(_AROUND_MARKS_UM / slide.mpp, quad_segs=2) - regions.left_out) & slide.scanned
+    )
     sample = _Sample(slide, shapely.union_all([area.outline, reference, around_marks]), folder, settings)
     area = replace(area, analysed=_sample_within(sample, area.outline))
     _sample_within(sample, reference)
@@ -169,13 +169,12 @@ def sample_task(work: Path, marks: Mapping[str, list[Path]], settings: Settings,
     marked = shapely.MultiPoint(shapely.get_coordinates(shapely.centroid(on_nuclei.to_numpy(object))))
     key = digest(sampling_digest(settings), file.stamp(), drawn.regions.key, marked.wkb_hex)
     folder = work / file.slide_id
-    state = folder / "state.json"
-    work.mkdir(parents=True, exist_ok=True)
-    with FileLock(work / f".{file.slide_id}.lock"):
-        if not state.exists() or read_json(state)["key"] != key:
-            remove(folder)
-            write_json(state, {"key": key} | sample_slide(slide, drawn.regions, marked, folder, settings))
-        return {name: value for name, value in read_json(state).items() if name != "area"}
+
+    def fill() -> Row:
+        remove(folder)  # a sample is quick, so one that was cut short starts again
+        return sample_slide(slide, drawn.regions, marked, folder, settings)
+
+    return {name: value for name, value in kept_state(folder, key, fill).items() if name != "area"}
 
 
 def sampling_digest(settings: Settings) -> str:

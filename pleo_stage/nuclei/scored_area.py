@@ -52,7 +52,7 @@ def polygons_of(shape: shapely.Geometry) -> shapely.MultiPolygon:
 
 def area_within(slide: Slide, shape: shapely.Geometry, basis: str, reason: str = "") -> ScoredArea:
     "The part of `shape` that lies on the slide. `reason` is given if there is none."
-    outline = polygons_of(shape.intersection(shapely.box(*slide.origin_px, *slide.origin_px + slide.size_px)))
+    outline = polygons_of(shape.intersection(slide.scanned))
     if outline.is_empty:
         return ScoredArea(outline, outline, basis, reason or "the regions that were drawn leave no tumour to score")
     return ScoredArea(outline, outline, basis)

@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import shapely
-from filelock import FileLock
 
 from ..core.cache import code_digest
-from ..core.progress import progress as with_progress_bar
-from ..files import digest, read_json, remove, write_json
+from ..core.progress import progress
+from ..files import digest
 from .label_maps import numbered_blobs, outlines
 from .morphometry import STAIN, measure_shapes
 from .scope import Scope
@@ -36,7 +35,7 @@ from pleo_stage.nuclei.segmenters import (
     shipped_digest,
 )
 from .stitch import Nucleus, Stitcher
-from .store import DESCRIPTOR_WIDTH, Nuclei, progress, write_part
+from .store import DESCRIPTOR_WIDTH, Nuclei, kept_state, rows_to_resume, write_part
 from ..settings import NucleiSettings, StudySettings
 from ..slides.annotations import read_annotations
 from ..slides.batch import Row, for_each_slide, read_ahead
@@ -196,12 +195,12 @@ def segment_slide(
         if (window := scope.window(across, down)) is not None
     }
     windows = {patch: _Window(scope.level0(start), stop - start) for patch, (start, stop) in corners.items()}
-    first_row, first_unwritten_row = progress(folder)
+    first_row, first_unwritten_row = rows_to_resume(folder)
     patches: Iterator[Segmented] = iter(())
     if todo := [window for (row, _), window in windows.items() if row >= first_row]:
         patches = _segmented(slide, todo, _segmenter_for(slide, list(windows.values()), spec, device))
 
-    for row in with_progress_bar(range(first_row, len(stitcher.rows)), slide.file.slide_id, "row"):
+    for row in progress(range(first_row, len(stitcher.rows)), slide.file.slide_id, "row"):
         for column, across in enumerate(stitcher.columns):
             if (row, column) in windows:
                 labels, notes = next(patches)
@@ -241,16 +240,13 @@ def _slide_task(
     regions = read_annotations(marks.get(file.slide_id, []), slide, settings.region_classes).regions
     key = digest(method, slide.file.stamp(), shapely.to_wkb([regions.analysed, regions.left_out], hex=True).tolist())
     folder = work / file.slide_id
-    state = folder / "state.json"
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
-        if not state.exists() or read_json(state)["key"] != key:
-            remove(folder)
-            write_json(state, {"key": key})
-        if "status" not in read_json(state):
-            patches = segment_slide(slide, regions.analysed, folder, find_segmenter(settings), device, regions.left_out)
-            nuclei = len(Nuclei(folder, slide.file).table)
-            write_json(state, {"key": key, "mpp": slide.mpp} | _outcome(slide, regions, patches, nuclei))
-        return read_json(state)
+
+    def fill() -> Row:
+        patches = segment_slide(slide, regions.analysed, folder, find_segmenter(settings), device, regions.left_out)
+        nuclei = len(Nuclei(folder, slide.file).table)
+        return {"mpp": slide.mpp} | _outcome(slide, regions, patches, nuclei)
+
+    return kept_state(folder, key, fill)
 
 # %% ../../nbs/lib/nuclei/segmentation.ipynb #d2f0eb40
 @dataclass

@@ -176,7 +176,7 @@ def _odds(counts: np.ndarray, groups: np.ndarray) -> np.ndarray:
         np.sqrt((roots**2).groupby(groups).transform("sum")) * roots / roots.groupby(groups).transform("sum")
     )
 
-
+# %% ../../nbs/03_siamese.ipynb #cf8a8ffb
 @dataclass
 class LinearClassifier:
     "The default classifier. Its inputs are profiles."

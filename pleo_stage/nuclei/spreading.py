@@ -25,8 +25,8 @@ from .store import Nuclei
 from ..settings import Settings
 
 # %% auto #0
-__all__ = ['HELD_OUT_COLUMNS', 'owners_of', 'gather_examples', 'read_by_slide', 'Learnt', 'backbone_inputs', 'can_learn', 'learn',
-           'learn_network', 'mark_folds', 'without_each_fold', 'unknown_threshold', 'learn_and_test']
+__all__ = ['HELD_OUT_COLUMNS', 'owners_of', 'gather_examples', 'read_for_nuclei', 'Learnt', 'backbone_inputs', 'can_learn',
+           'learn', 'learn_network', 'mark_folds', 'without_each_fold', 'unknown_threshold', 'learn_and_test']
 
 # %% ../../nbs/lib/nuclei/spreading.ipynb #106fe22b
 _SLIDE_ENDING = re.compile(r"(?<=\d)([-_. ]+[a-z]{0,2}\d{0,2}|[a-z])(?<![-_. ])$", re.IGNORECASE)
@@ -83,7 +83,7 @@ def gather_examples(
     return Examples(table.join(owners, on="slide_id"), np.vstack(profiles), PROFILE_TRUST)
 
 
-def read_by_slide(
+def read_for_nuclei(
     found: Segmentation, wanted: pd.DataFrame, read: Callable[[Nuclei, np.ndarray], np.ndarray]
 ) -> np.ndarray:
     "What `read` gives for the nuclei in a table of `slide_id` and `row`, in that table's order."
@@ -167,7 +167,7 @@ def backbone_inputs(found: Segmentation, examples: Examples, backbone: str) -> n
     if backbone == LINEAR:
         return examples.profiles
     crop_px = 0 if backbone == DESCRIPTORS else crop_size_px(map(found.nuclei, examples.table.slide_id.unique()))
-    return read_by_slide(found, examples.table, lambda nuclei, rows: inputs_of(nuclei, rows, crop_px))
+    return read_for_nuclei(found, examples.table, lambda nuclei, rows: inputs_of(nuclei, rows, crop_px))
 
 
 def can_learn(examples: Examples, backbone: str) -> bool:
@@ -216,7 +216,7 @@ def learn_network(
     "The paper's attribute model, from the marks whose classes are `known`."
     marked = examples.table[examples.table.label.isin(known.index)]
     side_px = crop_size_px(map(found.nuclei, marked.slide_id.unique()))
-    crops = read_by_slide(found, marked, lambda nuclei, rows: masked_crops(nuclei, rows, side_px))
+    crops = read_for_nuclei(found, marked, lambda nuclei, rows: masked_crops(nuclei, rows, side_px))
     return NetworkAttributes.fit(crops, known.loc[marked.label], settings.attributes, settings.study)
 
 # %% ../../nbs/lib/nuclei/spreading.ipynb #b0598623

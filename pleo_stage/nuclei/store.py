@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,9 +16,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import shapely
+from filelock import FileLock
 from scipy.spatial import KDTree
 
-from ..files import atomic
+from ..files import atomic, read_json, remove, write_json
 from .morphometry import SHAPE, STAIN
 from ..slides.reading import Slide, SlideFile
 
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
     from pleo_stage.nuclei.cell_types import CellTypes
 
 # %% auto #0
-__all__ = ['MEASUREMENTS', 'DESCRIPTOR_WIDTH', 'NUCLEI_VERSION', 'TABLE_SCHEMA', 'write_part', 'progress', 'Nuclei',
-           'write_nuclei']
+__all__ = ['MEASUREMENTS', 'DESCRIPTOR_WIDTH', 'NUCLEI_VERSION', 'TABLE_SCHEMA', 'write_part', 'kept_state', 'rows_to_resume',
+           'Nuclei', 'write_nuclei']
 
 # %% ../../nbs/lib/nuclei/store.ipynb #c9586ab5
 MEASUREMENTS = (*SHAPE, *STAIN)
@@ -51,7 +52,20 @@ def _part_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("[0-9]*.parquet"))
 
 
-def progress(folder: Path) -> tuple[int, int]:
+def kept_state(folder: Path, key: str, fill: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    "What `fill` said of the store in `folder`. It is called unless it has already finished there under this `key`."
+    state = folder / "state.json"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not state.exists() or read_json(state)["key"] != key:
+            remove(folder)
+            write_json(state, {"key": key})
+        if "status" not in read_json(state):
+            write_json(state, {"key": key} | fill())
+        return read_json(state)
+
+
+def rows_to_resume(folder: Path) -> tuple[int, int]:
     "The row to begin at, and the first row whose nuclei are not yet written."
     if not (parts := _part_files(folder)):
         return 0, 0
@@ -108,6 +122,11 @@ class Nuclei:
     def outlines(self, rows: np.ndarray | None = None) -> pd.Series:
         "The outlines of `rows`, or of all nuclei, indexed by row."
         return pd.concat([pd.Series([], pd.Index([], int), object), *self.outline_parts(rows)])
+
+    def outlines_in_order(self, rows: Iterable[int]) -> pd.Series:
+        "The outlines of `rows`, in the order that they are given."
+        wanted = np.array(list(rows), int)
+        return self.outlines(wanted)[wanted]
 
     def within(self, left: float, top: float, right: float, bottom: float) -> np.ndarray:
         "The rows whose centroids lie in a box."

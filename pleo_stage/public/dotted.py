@@ -18,7 +18,7 @@ from ..nuclei.match import MATCHED, match_marks
 from ..nuclei.segmentation import Segmentation, segment_slides
 from ..nuclei.segmentation_scores import paired_dots
 from ..nuclei.siamese import DESCRIPTORS, LINEAR
-from ..nuclei.spreading import Learnt, backbone_inputs, gather_examples, learn, read_by_slide
+from ..nuclei.spreading import Learnt, backbone_inputs, gather_examples, learn, read_for_nuclei
 from ..nuclei.store import Nuclei
 from ..nuclei.training_sets import read_m2c, read_masks
 from ..settings import NucleiSettings, Settings, StudySettings, load_settings
@@ -62,7 +62,7 @@ class Dotted:
 
     @cached_property
     def profiles(self) -> np.ndarray:
-        return read_by_slide(self.found, self.table, lambda nuclei, rows: Profiles(nuclei)(rows))
+        return read_for_nuclei(self.found, self.table, lambda nuclei, rows: Profiles(nuclei)(rows))
 
     def learn(self, marks: pd.Series, settings: Settings) -> Learnt:
         "What `marks` teach. They are classes, indexed like `table`."
@@ -77,7 +77,7 @@ class Dotted:
             return self.profiles[rows]
         if learnt.classifier.backbone == DESCRIPTORS:
             return self.profiles[rows, -DESCRIPTION_WIDTH:]
-        return read_by_slide(self.found, self.table.loc[rows], learnt.inputs)
+        return read_for_nuclei(self.found, self.table.loc[rows], learnt.inputs)
 
     def calls(self, learnt: Learnt, rows: pd.Index) -> pd.Series:
         "The labels of these rows of `table`."

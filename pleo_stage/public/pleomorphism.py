@@ -5,13 +5,10 @@
 # %% ../../nbs/lib/public/pleomorphism.ipynb #994e207b
 from __future__ import annotations
 
-import io
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pandas as pd
 from PIL import Image
@@ -20,44 +17,20 @@ from ..core.progress import progress
 from ..nuclei.pleomorphism import score_tumour
 from ..nuclei.training_sets import Example, Tables, read_m2c
 from .cell_types import held_out_weights, site_of, typed_nuclei
-from ..reports.pleomorphism import agreement_table, grade_counts
+from .changes import CHANGES, IMAGE_MPP
+from ..reports.agreement import agreement_table, grade_counts
 from ..settings import PleomorphismSettings
 from ..slides.reading import Slide, SlideFile, find_slides
 
 # %% auto #0
-__all__ = ['CHANGES', 'changed_nuclei', 'patient_scores', 'shifts', 'pleomorphism_results']
-
-# %% ../../nbs/lib/public/pleomorphism.ipynb #2fd4fae5
-def _stained(rgb: np.ndarray, density: float) -> np.ndarray:
-    return (255 * (rgb / 255) ** density).round().astype(np.uint8)
-
-
-def _blurred(rgb: np.ndarray, blur_um: float) -> np.ndarray:
-    return cv2.GaussianBlur(rgb, (0, 0), blur_um / _M2C_MPP)
-
-
-def _compressed(rgb: np.ndarray, quality: int) -> np.ndarray:
-    Image.fromarray(rgb).save(jpeg := io.BytesIO(), "JPEG", quality=quality)
-    return np.asarray(Image.open(jpeg))
-
-
-_M2C_MPP = 0.5
-CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "mirrored": np.fliplr,
-    "stain x0.6": partial(_stained, density=0.6),
-    "stain x1.4": partial(_stained, density=1.4),
-    "JPEG 70": partial(_compressed, quality=70),
-    "blur 0.5 um": partial(_blurred, blur_um=0.5),
-    "blur 1 um": partial(_blurred, blur_um=1.0),
-    "blur 2 um": partial(_blurred, blur_um=2.0),
-}
+__all__ = ['changed_nuclei', 'patient_scores', 'shifts', 'pleomorphism_results']
 
 # %% ../../nbs/lib/public/pleomorphism.ipynb #4890d7a7
 def changed_nuclei(examples: list[Example], change: Callable[[np.ndarray], np.ndarray]) -> pd.DataFrame:
     "The typed nuclei of BRCA-M2C's images after a `change`, with their `slide_id` and `patient_id`."
     tables = []
     with tempfile.TemporaryDirectory() as folder:
-        file = SlideFile("field", Path(folder, "field.bmp"), _M2C_MPP)
+        file = SlideFile("field", Path(folder, "field.bmp"), IMAGE_MPP)
         for example in examples:
             Image.fromarray(change(example.rgb)).save(file.path)
             nuclei = typed_nuclei(Slide(file), held_out_weights(example.patient_id))
@@ -67,7 +40,7 @@ def changed_nuclei(examples: list[Example], change: Callable[[np.ndarray], np.nd
 
 def patient_scores(nuclei: pd.DataFrame, settings: PleomorphismSettings) -> pd.DataFrame:
     "The `SCORE_COLUMNS` of each patient, indexed by id."
-    rows = {patient: score_tumour(own, _M2C_MPP, settings).row for patient, own in nuclei.groupby("patient_id")}
+    rows = {patient: score_tumour(own, IMAGE_MPP, settings).row for patient, own in nuclei.groupby("patient_id")}
     return pd.DataFrame.from_dict(rows, orient="index").astype({"grade": float})
 
 

@@ -5,10 +5,8 @@
 # %% ../../nbs/lib/public/segmentation.ipynb #149e98ae
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pandas as pd
 import shapely
@@ -19,6 +17,7 @@ from ..nuclei.segmentation_scores import MATCH_IOU, paired_dots, panoptic_qualit
 from ..nuclei.segmenters import NUCLEI_MPP, Segmenter, find_segmenter, load_segmenter
 from ..nuclei.stitch import stitch_image
 from ..nuclei.training_sets import Example, Tables, read_m2c, read_masks, trained_patients
+from .changes import CHANGES
 from ..settings import NucleiSettings
 
 # %% auto #0
@@ -61,25 +60,7 @@ def outline_results(segmenter: Segmenter, examples: list[Example]) -> tuple[pd.D
     return pd.concat([table, means]).rename_axis("image").reset_index(), _recall(pd.concat(nuclei, ignore_index=True))
 
 # %% ../../nbs/lib/public/segmentation.ipynb #6c00b3c1
-_BLUR_UM = 0.5
-
-
-def _denser(example: Example, times: float) -> np.ndarray:
-    return (255 * (example.rgb / 255) ** times).round().astype(np.uint8)
-
-
-def _compressed(example: Example) -> np.ndarray:
-    _, jpeg = cv2.imencode(".jpg", example.rgb[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 70])
-    return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR))[..., ::-1]
-
-
-_CHANGES: dict[str, Callable[[Example], np.ndarray]] = {
-    "none": lambda example: example.rgb,
-    "stain density x0.6": lambda example: _denser(example, 0.6),
-    "stain density x1.4": lambda example: _denser(example, 1.4),
-    "blur of 0.5 um": lambda example: cv2.GaussianBlur(example.rgb, (0, 0), _BLUR_UM / example.mpp),
-    "JPEG quality 70": _compressed,
-}
+_CHANGES = ("stain x0.6", "stain x1.4", "blur 0.5 um", "JPEG 70")
 
 
 def _centres_and_areas(segmenter: Segmenter, rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,7 +73,8 @@ def detection_results(segmenter: Segmenter, examples: list[Example]) -> pd.DataF
     counts = []
     for example in examples:
         assert example.dots_px is not None
-        views = {name: _centres_and_areas(segmenter, change(example)) for name, change in _CHANGES.items()}
+        images = {"none": example.rgb} | {name: CHANGES[name](example.rgb) for name in _CHANGES}
+        views = {name: _centres_and_areas(segmenter, rgb) for name, rgb in images.items()}
         first_centres_um, first_areas = views["none"]
         for name, (centres_um, areas) in views.items():
             hits, _ = paired_dots(example.dots_px * example.mpp, centres_um)

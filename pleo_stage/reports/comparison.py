@@ -29,7 +29,7 @@ def _verdict(lead: Estimate) -> str:
         return "B is the better model"
     return "A is the better model" if lead.high < 0 else "Neither model is clearly better"
 
-
+# %% ../../nbs/lib/reports/comparison.ipynb #d8b4ef32
 @styled()
 def _differences_figure(differences: pd.DataFrame, patients: int) -> Figure:
     rows = differences[differences.metric.isin([*METRICS, "sensitivity", "specificity", "c_index"])]
@@ -53,7 +53,7 @@ def _show_patients(report: Report, first: Scored, second: Scored) -> None:
     is_wrong = (first.called != first.truth) | (second.called != second.truth)
     report.table(table, "patients", "Every patient. A row is marked if either call is wrong.", mistakes=is_wrong)
 
-
+# %% ../../nbs/lib/reports/comparison.ipynb #520f2d79
 def show_comparison(
     report: Report,
     first: Scored,

@@ -13,10 +13,11 @@ from ..files import counted, some
 from ..nuclei.labelling import Labelling
 from ..nuclei.sampling import FIELD_UM
 from ..nuclei.scored_area import STROMA_FROM_UM
+from .agreement import show_agreement
 from .matching import show_mark_account
 from .nuclei import show_status, tumour_view
 from .page import Report
-from .pleomorphism import show_agreement, show_pleomorphism
+from .pleomorphism import show_pleomorphism
 from .viewers import slide_viewer
 
 # %% auto #0

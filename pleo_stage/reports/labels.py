@@ -103,7 +103,7 @@ def class_shares(result: Labelling, counts: pd.DataFrame) -> pd.DataFrame:
     table = pd.DataFrame({"marks": marks, "nuclei": counts.sum(), "share": counts.sum() / counts.to_numpy().sum()})
     return table.rename_axis("class").reset_index()
 
-
+# %% ../../nbs/lib/reports/labels.ipynb #9fcec883
 def _random_pictures(result: Labelling, counts: pd.DataFrame, seed: int) -> dict[str, list[np.ndarray]]:
     "For each class, pictures of unmarked nuclei drawn at random from all the slides."
     rng = np.random.default_rng(seed)
@@ -170,7 +170,7 @@ def show_roles(report: Report, result: Labelling) -> None:
     if unused := result.run["unused_names"]:
         report.note(f"No mark has these classes, which are named under [classes]: {some(unused, 20)}.")
 
-
+# %% ../../nbs/lib/reports/labels.ipynb #20123954
 def attribute_shares(result: Labelling) -> pd.DataFrame:
     "For each slide, the share of its tumour nuclei that have each attribute."
     names = result.run.get("attributes", [])
@@ -211,7 +211,7 @@ def _finding(result: Labelling, shares: pd.Series, total: int) -> str:
         sentences.append(f"The classifier was right {tests}.")
     return " ".join(sentences)
 
-
+# %% ../../nbs/lib/reports/labels.ipynb #70771ce2
 def _methods_text(result: Labelling, settings: Settings) -> str:
     run = result.run
     if run["classifier"] == "shipped":
@@ -229,14 +229,14 @@ def _methods_text(result: Labelling, settings: Settings) -> str:
         text += f"{' and by '.join(ways)}."
     return text
 
-
+# %% ../../nbs/lib/reports/labels.ipynb #9b15557b
 def _view(result: Labelling, slide_id: str) -> SlideView:
     nuclei = result.nuclei(slide_id)
     told = ["nucleus_id", "x", "y", "label", "label_source", "confidence", "area_um2", "irregularity", "haematoxylin"]
     return SlideView(
         nuclei.slide,
         nuclei.table[told],
-        lambda rows: nuclei.outlines(np.asarray(rows))[rows],
+        nuclei.outlines_in_order,
         mark_layers(result.marks[result.marks.slide_id == slide_id], result.colours),
         note=f"{len(nuclei.table):,} nuclei",
     )
@@ -278,7 +278,7 @@ def show_classes(report: Report, result: Labelling, settings: Settings, viewer: 
         report.made_with("Spreading", settings.spread.model_dump())
         report.made_with("Classes", settings.classes.model_dump())
 
-
+# %% ../../nbs/lib/reports/labels.ipynb #28856e37
 def show_labels(report: Report, result: Labelling, settings: Settings, viewer: bool = True) -> None:
     "Add all that there is to say of the labels."
     show_classes(report, result, settings, viewer)

@@ -57,7 +57,7 @@ def show_mark_account(report: Report, marks: pd.DataFrame, found: Segmentation) 
         shown = unused[["slide_id", "mark_id", "label", "status", "x_um", "y_um"]].round(1)
         report.table(unused, "unused_marks", "The marks that were not used, with their positions in µm.", shown)
 
-
+# %% ../../nbs/lib/reports/matching.ipynb #13773532
 def matching_finding(marks: pd.DataFrame) -> str:
     "How many marks were used, and why the others were not."
     drawn = marks[marks.kind != "region"]
@@ -106,12 +106,12 @@ def _view(found: Segmentation, marks: pd.DataFrame, colours: dict[str, str], sli
     return SlideView(
         nuclei.slide,
         table,
-        lambda rows: nuclei.outlines(np.asarray(rows))[rows],
+        nuclei.outlines_in_order,
         mark_layers(own, colours),
         note=f"{(own.status == MATCHED).sum():,} of {counted((own.kind != 'region').sum(), 'mark')} matched",
     )
 
-
+# %% ../../nbs/lib/reports/matching.ipynb #1286c4ed
 def _show_field(report: Report, nuclei: Nuclei, drawn: pd.DataFrame, colours: dict[str, str]) -> None:
     x, y, width, height = region = crowded_region(nuclei.slide, drawn[["x", "y"]], side_um=180)
     outlines = nuclei.outlines(nuclei.within(x, y, x + width, y + height))

@@ -51,7 +51,7 @@ def _software() -> str:
         f"using {', '.join(most)} and {last}."
     )
 
-
+# %% ../../nbs/lib/reports/page.ipynb #27837397
 class Page:
     "Sentences, and a foot that says what produced them."
 

@@ -93,7 +93,7 @@ def show_all_slides(report: Report, found: Segmentation) -> None:
     def view_of(slide_id: str) -> SlideView:
         nuclei = found.nuclei(slide_id)
         table = nuclei.table[["x", "y", "area_um2", "major_axis_um", "irregularity"]].assign(label="nucleus")
-        return SlideView(nuclei.slide, table, lambda rows: nuclei.outlines(np.asarray(rows))[rows])
+        return SlideView(nuclei.slide, table, nuclei.outlines_in_order)
 
     viewer = slide_viewer(found.ok, view_of, class_colours(["nucleus"]), most_fields=3)
     report.viewer(viewer, "Look for nuclei that are missed, merged or split.")

@@ -98,7 +98,7 @@ def _show_confusion(report: Report, scored: Scored) -> None:
         return
     report.figure(confusion(truth, called, target.classes, outcome_name(target)), "confusion", caption, counts)
 
-
+# %% ../../nbs/lib/reports/stage.ipynb #f28b6417
 def _show_metrics(report: Report, scored: Scored, metrics: pd.DataFrame) -> None:
     columns = {"overall": metrics}
     for name in scored.target.classes:
@@ -110,7 +110,7 @@ def _show_metrics(report: Report, scored: Scored, metrics: pd.DataFrame) -> None
         caption += " The first six are macro averages, but for accuracy."
     report.table(metrics, "metrics", caption, side_by_side(columns))
 
-
+# %% ../../nbs/lib/reports/stage.ipynb #13cbb06e
 def _show_risk_groups(report: Report, scored: Scored) -> None:
     from lifelines import CoxPHFitter
 
@@ -245,7 +245,7 @@ def show_by_group(report: Report, scored: Scored, groups: pd.Series, study: Stud
     caption = f"Results by {groups.name}. The last column needs at least {FEWEST_IN_GROUP} patients, with {needed}."
     report.table(table, f"by_{plain(str(groups.name))}", caption, shown)
 
-
+# %% ../../nbs/lib/reports/stage.ipynb #a561209f
 def show_predictions(report: Report, scored: Scored, caption: str) -> None:
     "Add every patient's prediction, with the wrong calls marked."
     target = scored.target

@@ -6,8 +6,6 @@
 from __future__ import annotations
 
 import gzip
-import logging
-import re
 import unicodedata
 import zipfile
 import zlib
@@ -17,162 +15,29 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import shapely
-from defusedxml import DefusedXmlException, ElementTree
-from shapely import Geometry, affinity
+from defusedxml import DefusedXmlException
 
-from ..core.tables import numbers, one_spelling, read_table
-from ..files import InputError, PathLike, as_path, as_paths, counted, find_files, some
-from .formats import SLIDE_SUFFIXES
-from .qupath import OUR_MEASUREMENTS, Drawn, class_name, object_type, qupath_objects
-from .reading import Slide, SlideFile
+from ..core.tables import one_spelling
+from ..files import InputError, PathLike, as_paths, counted
+from .mark_formats import TABLE_SUFFIXES, table_objects, xml_objects
+from .outline_repair import repaired
+from .qupath import Drawn, qupath_objects
+from .reading import Slide
 from .regions import Regions, Role, role_of
 
-log = logging.getLogger("pleo_stage")
-
 # %% auto #0
-__all__ = ['log', 'MAX_MARK_BYTES', 'MARK_SUFFIXES', 'MAX_VERTICES', 'MAX_CROSSINGS', 'MAX_MARK_UM2', 'REGION_FROM_UM2',
-           'ellipse', 'read_objects', 'Annotations', 'read_annotations', 'read_marks', 'SlideNames', 'Pairing',
-           'pair_marks']
+__all__ = ['MAX_MARK_BYTES', 'MARK_SUFFIXES', 'UNSUPPORTED', 'MAX_MARK_UM2', 'REGION_FROM_UM2', 'read_objects', 'Annotations',
+           'read_annotations', 'read_marks']
 
 # %% ../../nbs/lib/slides/annotations.ipynb #ceb89a7f
-def ellipse(x: float, y: float, half_width: float, half_height: float, angle_deg: float = 0) -> Geometry:
-    "An ellipse as a polygon."
-    return affinity.rotate(affinity.scale(shapely.Point(x, y).buffer(1, 8), half_width, half_height), angle_deg)
-
-
-def _outline(points: np.ndarray, closed: bool = True) -> Geometry:
-    if len(points) < 2:
-        return shapely.MultiPoint(points)
-    return shapely.Polygon(points) if closed and len(points) > 2 else shapely.LineString(points)
-
-
-def _xy(nodes: Any) -> np.ndarray:
-    return np.array([[float(node.get(axis).replace(",", ".")) for axis in "XY"] for node in nodes]).reshape(-1, 2)
-
-
-def _asap(root: Any) -> Iterator[Drawn]:
-    for node in root.iter("Annotation"):
-        points = _xy(node.findall("Coordinates/Coordinate"))
-        kind = node.get("Type")
-        group = node.get("PartOfGroup", "")
-        shape = shapely.MultiPoint(points) if kind in ("Dot", "PointSet") else _outline(points, kind != "Measurement")
-        yield Drawn("" if group == "None" else group, shape)
-
-# %% ../../nbs/lib/slides/annotations.ipynb #800499e8
-_APERIO_SHAPES = {"1": "box", "2": "ellipse", "3": "line", "4": "line"}
-
-
-def _aperio_shape(region: Any) -> Geometry:
-    points = _xy(region.findall("Vertices/Vertex"))
-    kind = _APERIO_SHAPES.get(region.get("Type"), "polygon")
-    if kind in ("box", "ellipse") and len(points) > 1:
-        low = points.min(0)
-        high = points.max(0)
-        return ellipse(*(low + high) / 2, *(high - low) / 2) if kind == "ellipse" else shapely.box(*low, *high)
-    return _outline(points, closed=kind != "line")
-
-
-def _aperio(root: Any) -> Iterator[Drawn]:
-    for layer in root.findall("Annotation"):
-        notes = [note.get("Value") or note.get("Name") or "" for note in layer.findall("Attributes/Attribute")]
-        layer_name = layer.get("Name") or next((note for note in notes if note != "Description"), "")
-        regions = layer.findall("Regions/Region")
-        shapes = _repaired(np.array([_aperio_shape(region) for region in regions], object))
-        negative = np.array([region.get("NegativeROA") == "1" for region in regions], bool)
-        holes = shapely.union_all(shapes[negative])
-        for region, shape, is_hole in zip(regions, shapes, negative, strict=True):
-            if not is_hole:
-                yield Drawn(region.get("Text") or layer_name, shape.difference(holes) if shape.area else shape)
-
-
-def _ndpa(root: Any, slide: Slide) -> Iterator[Drawn]:
-    centre_nm = np.array([float(slide.properties.get(f"hamamatsu.{axis}OffsetFromSlideCentre", 0)) for axis in "XY"])
-    pixel_nm = 1000 * slide.mpp
-    for view in root.iter("ndpviewstate"):
-        for node in view.findall("annotation"):
-            vertices = [vertex for vertex in [node, *node.iter("point")] if vertex.findtext("x")]
-            places_nm = np.reshape([[float(vertex.findtext(axis)) for axis in "xy"] for vertex in vertices], (-1, 2))
-            points = (places_nm - centre_nm) / pixel_nm + np.array(slide.canvas_px) / 2
-            shape = _outline(points, closed=node.findtext("closed", "1") != "0")
-            radius_px = float(node.findtext("radius", 0)) / pixel_nm
-            is_circle = radius_px > 0 and len(points) == 1
-            yield Drawn(view.findtext("title") or "", shape.buffer(radius_px) if is_circle else shape)
-
-
-def _xml(text: bytes, slide: Slide) -> Iterator[Drawn]:
-    root = ElementTree.fromstring(text)
-    match root.tag:
-        case "ASAP_Annotations":
-            return _asap(root)
-        case "Annotations":
-            return _aperio(root)
-        case "annotations":
-            return _ndpa(root, slide)
-    raise ValueError("it is XML, but not from ASAP, ImageScope or NDP.view")
-
-# %% ../../nbs/lib/slides/annotations.ipynb #dd4b44e0
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
-_BOX = ["xmin", "ymin", "xmax", "ymax"]
-_DOT = ["x", "y"]
-_CENTROID_PX = ["centroid_x_px", "centroid_y_px"]
-_CENTROID_UM = ["centroid_x_um", "centroid_y_um"]
-_PLACES = [_BOX, _DOT, _CENTROID_PX, _CENTROID_UM]
-_COLUMNS: dict[str, list[str]] = {
-    "label": ["class", "classification", "label", "category", "name"],
-    "slide_id": ["slide_id", "slide", "image"],
-    "object_type": [],
-    "stated_area": ["Area µm^2"],
-    "centroid_x_um": ["Centroid X µm", "x µm", "x um"],
-    "centroid_y_um": ["Centroid Y µm", "y µm", "y um"],
-} | {column: [] for column in [*_BOX, *_DOT, *_CENTROID_PX]}
-_SAME_SCALE_WITHIN = 0.02
-
-
-def _mark_table(path: Path) -> pd.DataFrame:
-    return read_table(path, _COLUMNS, _PLACES)
-
-
-def _table_shapes(table: pd.DataFrame, path: Path, slide: Slide) -> np.ndarray:
-    columns = next(columns for columns in _PLACES if set(columns) <= set(table.columns))
-    cells = pd.concat([numbers(table, column, path) for column in columns], axis=1)
-    if (blank := cells.isna().any(axis=1)).any():
-        raise InputError(f"{path}, line {blank.idxmax()}, lacks a coordinate. Fill it in, or delete the row.")
-    places = cells.to_numpy()
-    if columns == _CENTROID_UM:
-        stated_mpp = float(slide.properties.get("openslide.mpp-x", slide.mpp))
-        if abs(stated_mpp / slide.mpp - 1) > _SAME_SCALE_WITHIN:
-            raise InputError(
-                f"{path} is in microns, but its slide states {stated_mpp:.4g} um/px and was given {slide.mpp:.4g}, "
-                "so the positions are ambiguous. Export the objects as GeoJSON, which is in pixels."
-            )
-        places = places / slide.mpp
-    if columns in (_CENTROID_PX, _CENTROID_UM):
-        places = places + slide.origin_px
-    return shapely.box(*places.T) if columns == _BOX else shapely.points(places)
-
-
-def _table(path: Path, slide: Slide) -> Iterator[Drawn]:
-    table = _mark_table(path)
-    if "slide_id" in table:
-        names = SlideNames([slide.file])
-        table = table[table.slide_id.isin([name for name in table.slide_id.unique() if names.slide_of(name)])]
-    shapes = _table_shapes(table, path, slide)
-    ours = any(name in table for name in OUR_MEASUREMENTS)
-    table = table.reindex(columns=["label", "object_type", "stated_area"], fill_value="").astype(str)
-    areas_um2 = numbers(table, "stated_area", path).fillna(0)
-    for label, stated, shape, area_um2 in zip(table.label, table.object_type, shapes, areas_um2, strict=True):
-        yield Drawn(class_name(label), shape, "", object_type(stated, ours), area_um2)
-
-# %% ../../nbs/lib/slides/annotations.ipynb #f6dd5006
 MAX_MARK_BYTES = 500 * 2**20
 _TEXT_SUFFIXES = (".geojson", ".json", ".xml", ".ndpa")
-MARK_SUFFIXES = (*_TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in _TEXT_SUFFIXES), ".zip", *_TABLE_SUFFIXES)
-_UNSUPPORTED = f"is not a kind of file that marks are read from ({', '.join(MARK_SUFFIXES)}). Export them as GeoJSON."
+MARK_SUFFIXES = (*_TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in _TEXT_SUFFIXES), ".zip", *TABLE_SUFFIXES)
+UNSUPPORTED = f"is not a kind of file that marks are read from ({', '.join(MARK_SUFFIXES)}). Export them as GeoJSON."
 
 
 def _unpacked(path: Path) -> tuple[str, bytes]:
@@ -193,45 +58,6 @@ def _unpacked(path: Path) -> tuple[str, bytes]:
         raise InputError(f"{path} holds over {MAX_MARK_BYTES >> 20} MB. Select the annotations, and export only those.")
     return name.removesuffix(".gz"), content
 
-# %% ../../nbs/lib/slides/annotations.ipynb #77472635
-MAX_VERTICES = 200_000  # in one outline
-MAX_CROSSINGS = 20_000  # in one file
-_MAX_CLOSE_EDGES = 5_000_000  # pairs of edges whose boxes overlap
-_QUICK_UP_TO_VERTICES = 500
-_SAMPLED_EDGES = 32
-_MAX_COORDINATE_PX = 1e9
-
-
-def _tangles(polygon: Geometry) -> np.ndarray:
-    "About how many pairs of the polygon's edges cross, and how many others lie close."
-    xy, ring = shapely.get_coordinates(shapely.get_rings(polygon), return_index=True)
-    edges = shapely.linestrings(np.stack([xy[:-1], xy[1:]], axis=1)[ring[:-1] == ring[1:]])
-    sample = np.random.default_rng(0).permutation(len(edges))[:_SAMPLED_EDGES]
-    sampled, other = shapely.STRtree(edges).query(edges[sample])
-    apart = abs(sample[sampled] - other) > 1
-    crossing = shapely.crosses(edges[sample[sampled[apart]]], edges[other[apart]])
-    crossings = max(0, crossing.sum() - _SAMPLED_EDGES // 4)  # a few in the sample may be chance
-    return np.array([crossings, apart.sum()]) * len(edges) / len(sample) / 2
-
-
-def _repaired(shapes: np.ndarray) -> np.ndarray:
-    "Valid forms of `shapes`, each of which has one part."
-    if not (abs(shapely.get_coordinates(shapes)) < _MAX_COORDINATE_PX).all():
-        raise ValueError("a coordinate is not a number of pixels")
-    vertices = shapely.get_num_coordinates(shapes)
-    if vertices.max(initial=0) > MAX_VERTICES:
-        raise ValueError(f"an outline has {vertices.max():,} vertices, over the limit of {MAX_VERTICES:,}; simplify it")
-    doubtful = vertices > _QUICK_UP_TO_VERTICES
-    doubtful[~doubtful] = ~shapely.is_valid(shapes[~doubtful])
-    tangles = np.zeros(2)
-    for polygon in shapes[doubtful & (shapely.get_dimensions(shapes) == 2)]:
-        tangles += _tangles(polygon)
-        if (tangles > (MAX_CROSSINGS, _MAX_CLOSE_EDGES)).any():
-            raise ValueError(f"its outlines are too jagged, or cross themselves over {MAX_CROSSINGS:,} times")
-    repaired = shapes.copy()
-    repaired[doubtful] = shapely.make_valid(shapes[doubtful], method="structure")
-    return repaired
-
 # %% ../../nbs/lib/slides/annotations.ipynb #95b0fa2e
 MAX_MARK_UM2 = 1500.0
 REGION_FROM_UM2 = 5000.0
@@ -250,7 +76,7 @@ def _parts_table(objects: list[Drawn], mpp: float) -> pd.DataFrame:
     while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
         parts, index = shapely.get_parts(parts, return_index=True)
         owners = owners[index]
-    parts = _repaired(parts)
+    parts = repaired(parts)
     stated = pd.DataFrame(
         [(_clean(drawn.label), _clean(drawn.name), drawn.object_type, drawn.area_um2) for drawn in objects],
         columns=["label", "name", "object_type", "area_um2"],
@@ -304,11 +130,11 @@ def _sorted_out(objects: list[Drawn], mpp: float, classes: Mapping[str, str] | N
 
 def _objects(path: Path, slide: Slide) -> Iterator[Drawn]:
     if not path.name.lower().endswith(MARK_SUFFIXES):
-        raise InputError(f"{path} {_UNSUPPORTED}")
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        return _table(path, slide)
+        raise InputError(f"{path} {UNSUPPORTED}")
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return table_objects(path, slide)
     name, text = _unpacked(path)
-    return qupath_objects(text, slide.origin_px) if name.endswith("json") else _xml(text, slide)
+    return qupath_objects(text, slide.origin_px) if name.endswith("json") else xml_objects(text, slide)
 
 
 _MALFORMED = (SyntaxError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError)
@@ -372,102 +198,3 @@ def read_annotations(
 def read_marks(paths: PathLike | Iterable[PathLike], slide: Slide) -> pd.DataFrame:
     "A row for each mark and region of one slide: `mark_id`, `label`, `kind`, `name`, `role` and `geometry`."
     return read_annotations(paths, slide).marks
-
-# %% ../../nbs/lib/slides/annotations.ipynb #7a643e84
-_CONTENTS = re.compile(r"[._ -](tumou?r|regions?|marks|annotations?|objects|part\d+)$")
-
-
-def _comparable(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold().strip()
-
-
-class SlideNames:
-    "The names by which files and tables may call some slides."
-
-    def __init__(self, files: list[SlideFile]) -> None:
-        short = {_comparable(file.slide_id).removesuffix(".ome"): file.slide_id for file in files}
-        self.ids = short | {_comparable(file.slide_id): file.slide_id for file in files}
-
-    def slide_of(self, name: str) -> str | None:
-        "The id of the slide that `name` means, if there is one."
-        whole = _comparable(name)
-        image = whole.rpartition(" - ")[0]  # QuPath adds a series, as in "a.ome.tif - Image0"
-        for candidate in (whole, _CONTENTS.sub("", whole), image if image.endswith(SLIDE_SUFFIXES) else whole):
-            bare = candidate.rpartition(".")[0].strip() if candidate.endswith(SLIDE_SUFFIXES) else candidate
-            if found := self.ids.get(candidate) or self.ids.get(bare):
-                return found
-        return None
-
-# %% ../../nbs/lib/slides/annotations.ipynb #77e494c6
-_OTHER_MARK_SUFFIXES = (
-    ".qpdata",
-    ".gz",
-    ".7z",
-    ".roi",
-    ".xls",
-    ".ods",
-    ".annotations",
-    ".anno",
-    ".mld",
-    ".shp",
-    ".wkt",
-)
-
-
-class Pairing(dict[str, list[Path]]):
-    "The files of marks by slide id."
-
-    unused: dict[Path, str]  # the files, or parts of tables, that pair with no slide, with the reason
-    unmarked: list[str]  # the slides without marks
-
-
-def _named_slides(path: Path) -> list[str] | None:
-    "The slides that a table names in its own column. None for any other file."
-    if path.suffix.lower() not in _TABLE_SUFFIXES:
-        return None
-    try:
-        table = _mark_table(path)
-    except InputError:
-        return None  # if its name pairs with a slide, reading it there says what is wrong
-    return list(table.slide_id.unique()) if "slide_id" in table else None
-
-
-def _slides_of(path: Path, names: SlideNames, only_slide: str | None) -> tuple[set[str], str]:
-    "The slides that `path` has marks for, and why any of it is not used."
-    if not path.name.lower().endswith(MARK_SUFFIXES):
-        return set(), f"It {_UNSUPPORTED}"
-    if (named := _named_slides(path)) is not None:
-        slides = {name: names.slide_of(name) for name in named}
-        strangers = [f"'{name}'" for name, slide_id in slides.items() if slide_id is None]
-        reason = f"Its rows for {some(strangers)} pair with no slide that was given." if strangers else ""
-        return {slide_id for slide_id in slides.values() if slide_id}, reason if named else "It has no rows."
-    stem = re.sub(r"(\.(geojson|json|xml|ndpa))?\.\w+$", "", path.name, flags=re.IGNORECASE)
-    if slide_id := only_slide or names.slide_of(stem):
-        return {slide_id}, ""
-    return set(), "Its name pairs with no slide that was given. Name it after its slide."
-
-
-def pair_marks(source: PathLike, files: list[SlideFile], out: Path | None = None) -> Pairing:
-    "Pair the file or folder of marks at `source` with slides, and say what is left over on either side."
-    only_slide = files[0].slide_id if len(files) == 1 and as_path(source).is_file() else None
-    names = SlideNames(files)
-    paired: dict[str, list[Path]] = {}
-    unused = {}
-    for path in find_files(source, MARK_SUFFIXES + _OTHER_MARK_SUFFIXES, out):
-        slide_ids, reason = _slides_of(path, names, only_slide)
-        for slide_id in slide_ids:
-            paired.setdefault(slide_id, []).append(path.absolute())
-        if reason:
-            unused[path.absolute()] = reason
-    if not paired:
-        reasons = "".join(f" {path.name}: {reason}" for path, reason in list(unused.items())[:3])
-        wanted = some((file.slide_id for file in files), 3)
-        raise InputError(f"No marks in {source} pair with a slide.{reasons} Name each file after its slide: {wanted}.")
-    pairing = Pairing(sorted(paired.items()))
-    pairing.unused = unused
-    pairing.unmarked = [file.slide_id for file in files if file.slide_id not in paired]
-    for path, reason in unused.items():
-        log.warning(f"Marks not used: {path.name}. {reason}")
-    if pairing.unmarked:
-        log.warning(f"No marks for {counted(len(pairing.unmarked), 'slide')}: {some(pairing.unmarked, 20)}.")
-    return pairing

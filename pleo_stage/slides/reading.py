@@ -15,6 +15,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import shapely
 from PIL import Image, ImageCms
 
 from ..files import InputError, PathLike, as_path, as_paths, by_id, find_files, some, stamp
@@ -158,6 +159,11 @@ class Slide:
         self.notes: list[str] = []  # whatever was assumed, not read or not done, for the status table
         for note in pyramid.notes + self._doubts():
             self.note(note)
+
+    @property
+    def scanned(self) -> shapely.Polygon:
+        "The rectangle that lies within the slide's bounds."
+        return shapely.box(*self.origin_px, *(self.origin_px + self.size_px))
 
     def _bound(self, name: str, default: int) -> int:
         return int(self.properties.get(f"openslide.bounds-{name}", default))

@@ -188,7 +188,7 @@ def find_tumour(slide: Slide, settings: TumourSettings | None = None) -> Tumour:
     slide.require_he()
     size_um = slide.size_px * slide.mpp
     if size_um.prod() / 1e6 < settings.whole_field_mm2 or size_um.min() < _NARROWEST_UM:
-        whole = shapely.box(*slide.origin_px, *(slide.origin_px + slide.size_px))
+        whole = slide.scanned
         return Tumour(slide, shapely.MultiPolygon([whole]), "whole field")
     slide.require(1.5 * FINDER_MPP, "tumour outlines")
     overview = slide.overview(FINDER_MPP)

@@ -225,7 +225,7 @@ def _read_tables(folder: Path) -> dict[str, pd.DataFrame]:
             tables[name] = pd.read_csv(path, dtype=str, keep_default_na=False)
     return tables
 
-
+# %% ../../nbs/lib/stage/model.ipynb #6402dc49
 def load_model(folder: PathLike) -> StageModel:
     "The model in a folder that `pleo-stage train` or chapter 05 wrote."
     folder = as_path(folder)

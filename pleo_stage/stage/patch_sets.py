@@ -22,8 +22,9 @@ from ..core.splits import deal_folds
 from ..core.tables import one_spelling, plain, read_table
 from ..files import InputError, counted, find_files, read_json, some, write_json
 from ..settings import FeatureSettings
-from ..slides.annotations import pair_marks, read_marks
+from ..slides.annotations import read_marks
 from ..slides.formats import PLAIN_SUFFIXES
+from ..slides.pairing import pair_marks
 from ..slides.reading import Slide, SlideFile
 from ..slides.stain import load_reference, normalise
 from ..slides.tiling import read_patches, tile_slide

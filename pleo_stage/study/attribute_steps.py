@@ -17,7 +17,7 @@ from ..nuclei.inputs import masked_crops
 from ..nuclei.labeller import backbone_digest
 from ..nuclei.labelling import Labelling
 from ..nuclei.siamese import LINEAR, Examples
-from ..nuclei.spreading import gather_examples, learn, learn_network, mark_folds, read_by_slide
+from ..nuclei.spreading import gather_examples, learn, learn_network, mark_folds, read_for_nuclei
 from ..settings import Settings
 from .folder import Study
 from .nuclei_steps import labelling_step
@@ -48,7 +48,9 @@ def _answers(
         labels = learnt.calls(tested.profiles, tested.profiles).label
         return learnt.measured(tested.profiles).assign(broad=learnt.attributes(labels, tested.profiles).broad)
     network = learn_network(result.found, training, known, settings)
-    crops = read_by_slide(result.found, tested.table, lambda nuclei, rows: masked_crops(nuclei, rows, network.crop_px))
+    crops = read_for_nuclei(
+        result.found, tested.table, lambda nuclei, rows: masked_crops(nuclei, rows, network.crop_px)
+    )
     return network(crops)
 
 

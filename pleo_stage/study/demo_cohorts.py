@@ -21,7 +21,7 @@ from ..clinical.staging import STAGES
 from ..core.palette import OTHER
 from ..core.progress import progress
 from ..files import write_json
-from ..slides.annotations import ellipse
+from ..slides.mark_formats import ellipse
 from pleo_stage.study.demo_tissue import (
     ATTRIBUTES,
     RED_CELL_RADIUS_UM,

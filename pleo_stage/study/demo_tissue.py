@@ -116,7 +116,7 @@ def grid_um(plan: Plan) -> list[np.ndarray]:
     "The x and the y of every cell of a scene's maps."
     return list(np.meshgrid(*(GRID_UM * np.arange(int(side_um / GRID_UM) + 1) for side_um in plan.size_um)))
 
-
+# %% ../../nbs/lib/study/demo_tissue.ipynb #ca02177c
 def lay_out(rng: np.random.Generator, plan: Plan, bias: np.ndarray | float = 0.0) -> tuple[np.ndarray, np.ndarray]:
     "The maps of tissue and of tumour. The tumour gathers where the map `bias` is high."
     shape = grid_um(plan)[0].shape

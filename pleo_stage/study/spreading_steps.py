@@ -51,7 +51,7 @@ class Embeddings:
     def _repr_html_(self) -> str:
         return self.scores.round(2).to_html(index=False)
 
-
+# %% ../../nbs/lib/study/spreading_steps.ipynb #78dc31cd
 def require_classifier(result: Labelling, cohort: str) -> None:
     "Stop if the marks of `cohort` trained nothing."
     if result.run["classifier"] != "trained":
@@ -100,16 +100,16 @@ def embedding_step(study: Study, cohort: str) -> Embeddings:
 
     def build(out: Path) -> None:
         from pleo_stage.nuclei.siamese import cluster_scores
-        from pleo_stage.nuclei.spreading import read_by_slide
+        from pleo_stage.nuclei.spreading import read_for_nuclei
 
         sample = _unmarked_sample(result, settings.study.seed)
-        profiles = read_by_slide(result.found, sample, lambda nuclei, rows: Profiles(nuclei)(rows))
-        pictures = read_by_slide(result.found, sample, lambda nuclei, rows: crops(nuclei, rows, _PICTURE_PX))
+        profiles = read_for_nuclei(result.found, sample, lambda nuclei, rows: Profiles(nuclei)(rows))
+        pictures = read_for_nuclei(result.found, sample, lambda nuclei, rows: crops(nuclei, rows, _PICTURE_PX))
         sample["picture"] = [small_jpeg(picture, 64) for picture in pictures]
         scores = []
         points = []
         for method, (learnt, calls) in _methods(result, settings).items():
-            inputs = read_by_slide(result.found, sample, learnt.inputs)
+            inputs = read_for_nuclei(result.found, sample, learnt.inputs)
             embeddings = learnt.classifier.embed(inputs)
             labels = learnt.calls(profiles, inputs).label.to_numpy(object)
             calls = calls[calls.held_out != "site"] if len(calls) else calls
