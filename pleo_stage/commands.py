@@ -174,7 +174,7 @@ def compare(first: PathLike, second: PathLike, out: PathLike, settings: Settings
     out = as_path(out)
     a, b = (as_path(path).absolute() for path in (first, second))
     scored_a, scored_b, left_out = read_pair(a, b)
-    names = (a.name, b.name) if a.name != b.name else (f"{a.parent.name}/{a.name}", f"{b.parent.name}/{b.name}")
+    names = (a.name, b.name) if a.name != b.name else ("the first file", "the second file")
     with claim(out, "compare", ["metrics.csv", "report.html"], inputs=[a, b]):
         report = Report(out / "report.html", f"{scored_a.target.title}: two models compared")
         differences = show_comparison(report, scored_a, scored_b, names, left_out, settings.study)

@@ -317,6 +317,12 @@ def test_compare_pairs_the_patients_that_neither_model_has_seen(tmp_path):
     assert lead.value == pytest.approx(after - before) and lead.low > 0
     assert "B is the better model on the 90 patients" in (tmp_path / "out/report.html").read_text()
 
+    (tmp_path / "Jane Smith").mkdir()
+    b.to_csv(tmp_path / "Jane Smith/a.csv", index=False)
+    commands.compare(tmp_path / "a.csv", tmp_path / "Jane Smith/a.csv", tmp_path / "out", quick())
+    page = (tmp_path / "out/report.html").read_text()
+    assert "B (the second file)" in page and "Jane" not in page
+
     b.assign(stage="II").to_csv(tmp_path / "b.csv", index=False)
     with pytest.raises(InputError, match="disagree on the outcome of P0, P2"):
         commands.compare(tmp_path / "a.csv", tmp_path / "b.csv", tmp_path / "out")

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from ..core.concordance import c_index
 from ..core.palette import GREY, PALETTE
 from ..core.plots import curves, panels, state, styled
+from ..files import counted
 from .decisions import RISK_GROUPS
 from .predictions import outcome_name
 from .scoring import Scored
@@ -74,7 +75,7 @@ def survival_curves(scored: Scored) -> Figure:
     counts.sharex(ax)
     for name, patients in groups.items():
         curve = KaplanMeierFitter().fit(patients.time, patients.event)
-        label = f"{name} risk: {patients.event.sum():.0f} events in {len(patients):,} patients"
+        label = f"{name} risk: {counted(int(patients.event.sum()), 'event')} in {counted(len(patients), 'patient')}"
         ax.step(curve.timeline, curve.survival_function_.iloc[:, 0], where="post", c=colours[name], label=label)
         band = curve.confidence_interval_.to_numpy().T
         ax.fill_between(curve.timeline, *band, step="post", color=colours[name], alpha=0.13, lw=0)
